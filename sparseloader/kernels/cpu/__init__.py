@@ -1,0 +1,26 @@
+"""The CPU back end: numba kernels, cached on disk, on `torch.get_num_threads()` threads."""
+
+from .gather import gather
+from .moments import moments
+from .products import gram, matmul, matmul_transposed
+from .rank import rank
+from .select_columns import select_columns
+from .take import take
+from .unpack import unpack
+from .values import values
+
+NAME = "cpu"
+LAUNCH_BYTES = 0  # a batch made early would leave the cache before it is used
+
+__all__ = [
+    "gather",
+    "gram",
+    "matmul",
+    "matmul_transposed",
+    "moments",
+    "rank",
+    "select_columns",
+    "take",
+    "unpack",
+    "values",
+]

@@ -1,0 +1,158 @@
+"""Turning a Python function over pointers into a cached, multi-threaded kernel.
+
+A kernel is written like CUDA's: ``kernel(work, *arguments)`` runs on every thread, and each
+claims its part with `claim(work, ...)`. Tensors arrive as pointers to their element type, ints
+as int64 and floats as float64. Pointers are read from the tensors at each launch, because torch
+moves a tensor's memory when it shares it with another process.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import struct
+import sys
+import warnings
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+import numba
+import torch
+from numba import types
+from numba.extending import intrinsic
+from torch import Tensor
+
+from . import team
+from .intrinsics import fetch_add
+from .numbers import BFLOAT16, FLOAT16, inlined
+
+#: Under this many bytes touched, waking other threads costs more than it saves.
+_PARALLEL_BYTES = 1 << 17
+
+#: A kernel's argument. A dtype stands for an absent array: a null pointer of that type.
+Argument = Tensor | torch.dtype | int | float
+
+
+@inlined
+def claim(work: Any, total: int, grain: int) -> tuple[int, int]:
+    """The next range of at most `grain` items out of `total`; empty once all are taken."""
+    first = min(fetch_add(work, grain), total)
+    return first, min(first + grain, total)
+
+
+def threads_for(n_bytes: int) -> int:
+    """How many threads a job that touches this much memory should run on."""
+    return torch.get_num_threads() if n_bytes >= _PARALLEL_BYTES else 1
+
+
+def launch(kernel: Any, n_threads: int, *arguments: Argument) -> None:
+    """Run `kernel` on `n_threads` threads. Tensors must be contiguous and on the CPU."""
+    kinds: list[Any] = []
+    words: list[int | float] = []
+    for argument in arguments:
+        kind = type(argument)
+        if kind is int or kind is float:
+            kinds.append(kind)
+            words.append(argument)  # type: ignore[arg-type]
+        elif kind is torch.dtype:
+            kinds.append(argument)
+            words.append(0)
+        else:
+            kinds.append(argument.dtype)  # type: ignore[union-attr]
+            words.append(argument.data_ptr())  # type: ignore[union-attr]
+    entry, layout, block_type, _ = _specialise(kernel, tuple(kinds))
+    block = block_type()
+    layout.pack_into(block, 0, *words)
+    team.run(entry, block, n_threads)
+
+
+# The block that threads share: the arguments, then the work counter on a cache line of its own.
+_PADDING = 8
+
+
+def _entry(block: Any) -> None:
+    # `_specialise` gives each copy of this function its own `kernel` and `unpack`.
+    kernel(*unpack(block))  # type: ignore[name-defined]  # noqa: F821
+
+
+@cache
+def _specialise(kernel: Any, kinds: tuple[Any, ...]) -> tuple[Any, struct.Struct, Any, Any]:
+    members = [_numba_type(kind) for kind in kinds]
+    packed = types.Tuple([types.CPointer(types.int64), *members])
+
+    @intrinsic
+    def unpack(typing: Any, block: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            def word(at: int, member: Any) -> Any:
+                pointer = builder.gep(args[0], [context.get_constant(types.int64, at)])
+                return builder.bitcast(pointer, context.get_value_type(member).as_pointer())
+
+            values = [builder.load(word(at, member)) for at, member in enumerate(members)]
+            work = word(len(members) + _PADDING, types.int64)
+            return context.make_tuple(builder, packed, [work, *values])
+
+        return packed(block), emit
+
+    # numba keys its cache by the function's name and its own file's age. A name for each
+    # specialisation and version of the sources means that nothing stale is ever loaded, and that
+    # processes compiling different types at once can't overwrite each other's files.
+    source = kernel.py_func
+    identity = f"{source.__module__}{members}{_source_digest(source.__module__)}"
+    name = f"{source.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
+    namespace = {"__name__": __name__, "kernel": kernel, "unpack": unpack}
+    function = FunctionType(_entry.__code__, namespace, name)
+    function.__qualname__ = name
+    compiled = _with_disk_cache(function, types.void(types.CPointer(types.int64)))
+    layout = struct.Struct("".join("d" if kind is float else "q" for kind in kinds))
+    block_type = ctypes.c_int64 * (len(kinds) + 2 * _PADDING)
+    return team.Entry(compiled.address), layout, block_type, compiled
+
+
+def _with_disk_cache(function: Callable[..., None], signature: Any) -> Any:
+    # numba tries NUMBA_CACHE_DIR, the package's __pycache__ and the user's cache folder.
+    try:
+        return numba.cfunc(signature, cache=True, error_model="numpy")(function)
+    except (RuntimeError, OSError):
+        compiled = numba.cfunc(signature, error_model="numpy")(function)
+        _warn_uncached()
+        return compiled
+
+
+@cache
+def _warn_uncached() -> None:
+    warnings.warn(
+        "sparseloader can't write its compiled kernels to disk, so each process compiles them "
+        "again. Set NUMBA_CACHE_DIR to a writable folder.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+
+
+@cache
+def _source_digest(module: str) -> str:
+    """A hash of a module's source and of every module of this package that it draws on."""
+    package = __name__.partition(".")[0]
+    modules, waiting = {module, __name__}, [module]
+    while waiting:
+        for value in vars(sys.modules[waiting.pop()]).values():
+            home = getattr(value, "__module__", None)
+            if isinstance(home, str) and home.startswith(f"{package}.") and home not in modules:
+                modules.add(home)
+                waiting.append(home)
+    sources = (Path(str(sys.modules[name].__file__)).read_bytes() for name in sorted(modules))
+    return hashlib.sha256(b"".join(sources)).hexdigest()
+
+
+def _numba_type(kind: Any) -> Any:
+    special = {
+        int: types.int64,
+        float: types.float64,
+        torch.float16: FLOAT16,
+        torch.bfloat16: BFLOAT16,
+    }
+    if kind in special:
+        return special[kind]
+    return types.CPointer(getattr(types, str(kind).removeprefix("torch.")))

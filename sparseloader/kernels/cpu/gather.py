@@ -1,0 +1,136 @@
+"""Rows of a CSR matrix into a dense batch.
+
+A row is made a tile at a time: fill, then scatter while the tile is in the cache. A batch that
+fits the last-level cache is built in place, where the model will find it. A larger one is built
+in an L1 scratch tile and streamed out, which spares reading every line of the output before
+overwriting it. Shuffled rows start cold, so the next row is prefetched meanwhile.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..csr import Csr
+from ..form import Form, Operands
+from ..interface import Gather
+from .compiler import claim, launch, threads_for
+from .intrinsics import LINE, address, advance, fence, item_size, on_stack, prefetch, stream_line
+from .numbers import inlined
+from .transform import RUN, encode_run, prefetch_run, source_arguments
+
+#: Batches from this size on are streamed. A loop holds two at a time, and 32 MB is a common L3.
+STREAM_BYTES = 16 << 20
+_STREAMED_TILE_BYTES = 8 << 10
+_IN_PLACE_TILE_BYTES = 128 << 10
+_SCRATCH = _STREAMED_TILE_BYTES // 2  # elements, for the narrowest output type
+_CLAIMS_A_THREAD = 4
+
+
+def gather(matrix: Csr, form: Form, dtype: torch.dtype, real: torch.dtype) -> Gather:
+    source = source_arguments(matrix, Operands.of(form, real), real)
+    fill = form.fill()
+    fixed = (*source, dtype if fill is None else fill.to(dtype), matrix.n_rows, matrix.n_columns)
+
+    def run(rows: Tensor, out: Tensor) -> None:
+        count, n_bytes = rows.shape[0], out.nbytes
+        n_threads = threads_for(n_bytes)
+        grain = max(1, count // (_CLAIMS_A_THREAD * n_threads))
+        launch(_gather, n_threads, *fixed, rows, count, grain, out, int(n_bytes >= STREAM_BYTES))
+
+    return run
+
+
+@inlined
+def _row_span(indptr: Any, n_rows: int, row: int) -> tuple[int, int, int]:
+    """A row's number and its entries' offsets. A row out of range is -1, with no entries."""
+    if row < 0:
+        row += n_rows
+    if 0 <= row < n_rows:
+        return row, indptr[row], indptr[row + 1]
+    return -1, 0, 0
+
+
+@inlined
+def _scatter(line: Any, right: int, indices: Any, cells: Any, entry: int, end: int) -> int:
+    """Place entries up to `end` while their columns are under `right`; return the next one."""
+    while entry + 4 <= end and indices[entry + 3] < right:
+        for k in range(4):
+            line[indices[entry + k]] = cells[entry + k]
+        entry += 4
+    while entry < end and indices[entry] < right:
+        line[indices[entry]] = cells[entry]
+        entry += 1
+    return entry
+
+
+@inlined
+def _stream_out(target: Any, tile: Any, width: int) -> None:
+    """Move a tile to the output and leave it zero. The two are equally far into a cache line."""
+    step = LINE // item_size(target)
+    head = min(width, (-address(target) & LINE - 1) // item_size(target))
+    tail = width - (width - head) % step
+    for j in range(head):
+        target[j], tile[j] = tile[j], 0
+    for j in range(head, tail, step):
+        stream_line(advance(target, j), advance(tile, j))
+    for j in range(tail, width):
+        target[j], tile[j] = tile[j], 0
+
+
+@inlined
+def _gather(
+    work: Any, indptr: Any, indices: Any, data: Any,
+    flags: int, r: Any, c: Any, s: Any, affine: Any,
+    fill: Any, n_rows: int, n_columns: int,
+    rows: Any, count: int, grain: int, out: Any, stream: int,
+) -> None:  # fmt: skip
+    form = (flags, r, c, s, affine)
+    values, cells, scratch = on_stack(r, RUN), on_stack(out, RUN), on_stack(out, _SCRATCH)
+    if stream:
+        for j in range(_SCRATCH):
+            scratch[j] = 0
+    tile_width = (_STREAMED_TILE_BYTES if stream else _IN_PLACE_TILE_BYTES) // item_size(out)
+    n_tiles = n_columns // tile_width + 1
+    slot, last_slot = claim(work, count, grain)
+    while slot < last_slot:
+        row, entry, end = _row_span(indptr, n_rows, rows[slot])
+        target, slot = advance(out, slot * n_columns), slot + 1
+        if slot == last_slot:
+            slot, last_slot = claim(work, count, grain)
+        ahead = ahead_end = 0
+        if slot < last_slot:
+            prefetch(advance(indptr, rows[min(slot + 3, count - 1)]))
+            _, ahead, ahead_end = _row_span(indptr, n_rows, rows[slot])
+        share = (ahead_end - ahead) // n_tiles + 1
+
+        # `cells` holds the entries from `run_start` to `run_end`, ready to be placed.
+        left, run_start, run_end = 0, entry, entry
+        while left < n_columns:
+            shift = (address(advance(target, left)) & LINE - 1) // item_size(out)
+            right = min(left + tile_width - shift, n_columns)
+            # `line[j]` is the place of column j, for the columns of this tile.
+            line = advance(scratch, shift - left) if stream else target
+            if ahead < ahead_end:
+                upto = min(ahead + share, ahead_end)
+                prefetch_run(indices, ahead, upto)
+                prefetch_run(data, ahead, upto)
+                ahead = upto
+            if address(fill) and row >= 0:
+                for j in range(left, right):
+                    line[j] = fill[j]
+            elif not stream:
+                for j in range(left, right):
+                    line[j] = 0
+            while entry < end and indices[entry] < right:
+                if entry == run_end:
+                    run_start, run_end = entry, min(entry + RUN, end)
+                    encode_run(cells, values, indices, data, entry, run_end - entry, row, form)
+                entry = _scatter(line, right, indices, advance(cells, -run_start), entry, run_end)
+            if stream:
+                _stream_out(advance(target, left), advance(line, left), right - left)
+            left = right
+    if stream:
+        fence()

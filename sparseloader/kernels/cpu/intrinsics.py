@@ -1,0 +1,141 @@
+"""What the CPU kernels need from LLVM and numba doesn't offer. All of it is target-neutral."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+#: Bytes in a cache line.
+LINE = 64
+
+_I32, _I64 = ir.IntType(32), ir.IntType(64)
+_BYTES = ir.IntType(8).as_pointer()
+_LINE_VECTOR = ir.VectorType(_I64, LINE // 8)
+
+
+@intrinsic
+def address(typing: Any, pointer: Any) -> Any:
+    """A pointer as an integer; 0 for an absent array."""
+    return types.int64(pointer), lambda context, builder, _, args: builder.ptrtoint(args[0], _I64)
+
+
+@intrinsic
+def advance(typing: Any, pointer: Any, count: Any) -> Any:
+    """``pointer + count``, in elements."""
+    return pointer(pointer, types.int64), lambda _, builder, __, args: builder.gep(
+        args[0], args[1:]
+    )
+
+
+@intrinsic
+def item_size(typing: Any, pointer: Any) -> Any:
+    size = pointer.dtype.bitwidth // 8
+    return types.int64(pointer), lambda *_: _I64(size)
+
+
+@intrinsic
+def like(typing: Any, pointer: Any, value: Any) -> Any:
+    """`value` converted to the type that `pointer` points to."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return context.cast(builder, args[1], signature.args[1], pointer.dtype)
+
+    return pointer.dtype(pointer, types.unliteral(value)), emit
+
+
+@intrinsic
+def reinterpret(typing: Any, value: Any, target: Any) -> Any:
+    """The bits of a number under another type of the same width."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], context.get_value_type(signature.return_type))
+
+    return target.instance_type(value, target), emit
+
+
+@intrinsic(prefer_literal=True)
+def on_stack(typing: Any, pointer: Any, count: Any) -> Any:
+    """Room for a constant `count` of elements like `pointer`'s, aligned to a cache line."""
+    if not isinstance(count, types.IntegerLiteral):
+        return None
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        room = cgutils.alloca_once(
+            builder, context.get_data_type(pointer.dtype), count.literal_value
+        )
+        room.align = LINE
+        return room
+
+    return pointer(pointer, count), emit
+
+
+@intrinsic
+def fetch_add(typing: Any, pointer: Any, amount: Any) -> Any:
+    """Add to an int64 atomically, and return what it held."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.atomic_rmw("add", args[0], args[1], "monotonic")
+
+    return types.int64(pointer, types.int64), emit
+
+
+@intrinsic
+def prefetch(typing: Any, pointer: Any) -> Any:
+    """Start loading a cache line. Any address is safe."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        prototype = ir.FunctionType(ir.VoidType(), [_BYTES, _I32, _I32, _I32])
+        function = cgutils.get_or_insert_function(builder.module, prototype, "llvm.prefetch.p0")
+        builder.call(function, [builder.bitcast(args[0], _BYTES), _I32(0), _I32(2), _I32(1)])
+
+    return types.void(pointer), emit
+
+
+@intrinsic
+def stream_line(typing: Any, target: Any, source: Any) -> Any:
+    """Copy one aligned cache line past the cache, and zero the source. Needs a `fence` later."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        to, origin = (builder.bitcast(arg, _LINE_VECTOR.as_pointer()) for arg in args)
+        store = builder.store(builder.load(origin, align=LINE), to, align=LINE)
+        store.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+        builder.store(_LINE_VECTOR(None), origin, align=LINE)
+
+    return types.void(target, source), emit
+
+
+@intrinsic
+def fence(typing: Any) -> Any:
+    """Make this thread's streamed stores visible to the others."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        # LLVM's own fence may become a locked instruction, which isn't promised to order them.
+        if builder.module.triple.startswith("x86_64"):
+            prototype = ir.FunctionType(ir.VoidType(), [])
+            name = "llvm.x86.sse.sfence"
+            builder.call(cgutils.get_or_insert_function(builder.module, prototype, name), [])
+        builder.fence("seq_cst")
+
+    return types.void(), emit
+
+
+@intrinsic
+def copy_bytes(typing: Any, target: Any, source: Any, count: Any) -> Any:
+    """C's memcpy."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        cgutils.raw_memcpy(builder, args[0], args[1], args[2], 1)
+
+    return types.void(target, source, types.int64), emit
+
+
+@intrinsic
+def trailing_zeros(typing: Any, word: Any) -> Any:
+    """The position of the lowest set bit of a non-zero uint64."""
+    return types.int64(types.uint64), lambda _, builder, __, args: builder.cttz(
+        args[0], cgutils.true_bit
+    )

@@ -1,0 +1,5 @@
+"""Not written yet."""
+
+
+def rank() -> None:
+    raise NotImplementedError

@@ -1,0 +1,23 @@
+"""The CUDA back end: kernels of our own where no library does the job, and torch for the rest."""
+
+from ..portable import gram, matmul, matmul_transposed, moments, rank, select_columns, values
+from .availability import problem
+from .launchers import gather, take
+from .unpack import unpack
+
+NAME = "cuda"
+LAUNCH_BYTES = 32 << 20  # about what a GPU writes in the time that the host needs for a launch
+
+__all__ = [
+    "gather",
+    "gram",
+    "matmul",
+    "matmul_transposed",
+    "moments",
+    "problem",
+    "rank",
+    "select_columns",
+    "take",
+    "unpack",
+    "values",
+]

@@ -1,0 +1,94 @@
+"""Grids, shared memory and arguments for the kernels in the `.cu` files.
+
+CuPy checks neither the count nor the types of a kernel's arguments: it packs each Python int as
+64 bits. So every parameter is a pointer or a long long, and tensors are checked here.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ..csr import Csr
+from ..form import Form, Operands
+from ..interface import Gather
+from . import runtime
+
+#: The most output that one block builds. Eight such blocks fit a multiprocessor since sm_80.
+TILE_BYTES = 16 << 10
+_VECTOR_BYTES = 16
+
+C_TYPE = {
+    torch.uint8: "unsigned char",
+    torch.int8: "signed char",
+    torch.uint16: "unsigned short",
+    torch.int16: "short",
+    torch.int32: "int",
+    torch.uint32: "unsigned",
+    torch.int64: "long long",
+    torch.float16: "Float16",
+    torch.bfloat16: "BFloat16",
+    torch.float32: "float",
+    torch.float64: "double",
+}
+_WORD_OF_SIZE = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "long long"}
+
+
+def gather(matrix: Csr, form: Form, dtype: torch.dtype, real: torch.dtype) -> Gather:
+    device, n_columns = matrix.device, matrix.n_columns
+    types = ", ".join(C_TYPE[t] for t in (matrix.indices.dtype, matrix.data.dtype, dtype, real))
+    kernel = runtime.load("gather.cu", f"gather<{types}>", device)
+
+    # Tiles of equal size, in whole vectors.
+    row_vectors = max(1, -(-n_columns * dtype.itemsize // _VECTOR_BYTES))
+    tile_vectors = -(-row_vectors // -(-row_vectors * _VECTOR_BYTES // TILE_BYTES))
+    tiles = -(-row_vectors // tile_vectors)
+    tile_columns = tile_vectors * _VECTOR_BYTES // dtype.itemsize
+    shared_bytes = (tile_vectors + 1) * _VECTOR_BYTES
+    max_rows = runtime.MAX_BLOCKS // tiles
+
+    operands, fill = Operands.of(form, real), form.fill()
+    arrays = (matrix.indptr, matrix.indices, matrix.data)
+    factors = (
+        operands.r,
+        operands.c,
+        operands.s,
+        operands.affine,
+        None if fill is None else fill.to(dtype),
+    )
+    sizes = (matrix.n_rows, n_columns, tile_columns)
+    fixed = (*pointers(device, *arrays), operands.flags, *pointers(device, *factors), *sizes)
+
+    # `_owners` keeps alive the memory that `fixed` points into.
+    def run(rows: Tensor, out: Tensor, _owners: object = (arrays, factors)) -> None:
+        count = rows.shape[0]
+        if rows.dtype != torch.int64 or out.dtype != dtype or out.shape != (count, n_columns):
+            raise ValueError(
+                f"gather needs int64 rows and a {dtype} output of {count} x {n_columns}"
+            )
+        if count > max_rows:
+            for part in zip(rows.split(max_rows), out.split(max_rows), strict=True):
+                run(*part)
+        elif count and n_columns:  # CuPy would turn a grid of 0 into 1
+            kernel(count * tiles, shared_bytes, fixed + pointers(device, rows, out))
+
+    return run
+
+
+def take(offsets: Tensor, array: Tensor, rows: Tensor, out_offsets: Tensor, out: Tensor) -> None:
+    if not out.numel():
+        return
+    kernel = runtime.load("take.cu", f"take<{_WORD_OF_SIZE[array.itemsize]}>", array.device)
+    for start in range(0, len(rows), runtime.MAX_BLOCKS):
+        part = rows[start : start + runtime.MAX_BLOCKS]
+        kernel(len(part), 0, pointers(array.device, offsets, array, part, out_offsets[start:], out))
+
+
+def pointers(device: torch.device, *tensors: Tensor | None) -> tuple[int, ...]:
+    """The addresses of contiguous tensors on `device`, with 0 for None."""
+    for tensor in tensors:
+        if tensor is not None and (tensor.device != device or not tensor.is_contiguous()):
+            raise ValueError(
+                f"a kernel on {device} got a strided tensor, or one on {tensor.device}"
+            )
+    return tuple([0 if tensor is None else tensor.data_ptr() for tensor in tensors])

@@ -1,0 +1,70 @@
+"""All that touches CuPy or `torch.cuda` to compile and launch a kernel."""
+
+from __future__ import annotations
+
+import re
+from functools import cache
+from importlib import resources
+from typing import Any
+
+import torch
+
+#: Threads in a block, for every kernel.
+THREADS = 256
+MAX_BLOCKS = 2**31 - 1
+OPTIONS = ("--std=c++17",)
+
+
+def source(file: str) -> str:
+    """A kernel file with its includes in place, so that CuPy's disk cache sees all of it."""
+    text = resources.files(__package__).joinpath(file).read_text(encoding="utf-8")
+    return re.sub(r'^#include "(.+)"$', lambda line: source(line[1]), text, flags=re.MULTILINE)
+
+
+class Kernel:
+    """One instantiation of a kernel template, loaded on one device."""
+
+    def __init__(self, file: str, name: str, device: torch.device) -> None:
+        import cupy
+
+        self._index = device.index
+        with device_guard(self._index):
+            module = cupy.RawModule(code=source(file), options=OPTIONS, name_expressions=[name])
+            self._function = module.get_function(name).kernel
+
+    def __call__(self, blocks: int, shared_bytes: int, arguments: tuple[int, ...]) -> None:
+        """Queue a launch on torch's current stream. Each argument is a pointer or a long long."""
+        index = self._index
+        if current_device() != index:  # CuPy launches on the thread's current device
+            with device_guard(index):
+                return self(blocks, shared_bytes, arguments)
+        stream = _as_cupy_stream(index, current_stream(index))
+        self._function((blocks,), (THREADS,), arguments, shared_bytes, stream)
+
+
+load = cache(Kernel)
+
+
+def current_device() -> int:
+    return torch.cuda.current_device()
+
+
+def device_guard(index: int) -> Any:
+    return torch.cuda.device(index)
+
+
+def current_stream(index: int) -> int:
+    """The handle of torch's current stream, without the cost of building a `Stream`."""
+    return torch._C._cuda_getCurrentRawStream(index)
+
+
+class _Handle(int):
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, int(self)
+
+
+@cache
+def _as_cupy_stream(index: int, handle: int) -> Any:
+    import cupy
+
+    return cupy.cuda.Stream.from_external(_Handle(handle))

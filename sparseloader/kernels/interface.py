@@ -1,0 +1,53 @@
+"""What a back end provides. Callers check their arguments; back ends trust them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from .csr import Csr
+from .form import Form
+
+#: ``run(rows, out)`` writes ``out[k] = y[rows[k]]``. `rows` is int64, and a negative one counts
+#: from the end; one out of range gives zeros. `out` is `[len(rows), n_columns]`, contiguous and
+#: not empty. It never waits for the device.
+Gather = Callable[[Tensor, Tensor], None]
+
+
+class Backend(Protocol):
+    """A module of kernels. All tensors are contiguous and on one device.
+
+    `real`, float32 or float64, is the type in which the form is worked out.
+    """
+
+    NAME: str
+    #: Small batches are gathered together, up to this many bytes, where a launch costs more
+    #: than it takes to write them.
+    LAUNCH_BYTES: int
+
+    def gather(self, matrix: Csr, form: Form, dtype: torch.dtype, real: torch.dtype) -> Gather:
+        """Prepare to write dense rows of `dtype`."""
+
+    def take(
+        self, offsets: Tensor, array: Tensor, rows: Tensor, out_offsets: Tensor, out: Tensor
+    ) -> None:
+        """Copy rows of a ragged array: row `i` is ``array[offsets[i]:offsets[i + 1]]``.
+
+        `rows` are in range, and `out_offsets` already fits their lengths.
+        """
+
+    def values(self, matrix: Csr, form: Form, dtype: torch.dtype, real: torch.dtype) -> Tensor:
+        """The transformed value of every stored entry: `[nnz]` of `dtype`."""
+
+    def select_columns(self, matrix: Csr, columns: Tensor) -> Csr:
+        """The matrix whose column `k` is ``columns[k]``: int64, may repeat, -1 for an empty one."""
+
+    def moments(self, matrix: Csr, form: Form, axis: int, center: Tensor | None) -> Tensor:
+        """Sums over the stored entries of each column (`axis` 0) or row (1), in `accumulator_type`.
+
+        The result is `[4, columns or rows]`: the sums of ``y - center``, of its square, of
+        ``y != 0`` and of 1. `center` has one value for each sum.
+        """
