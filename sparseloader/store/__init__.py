@@ -1,0 +1,1 @@
+"""`CSRStore`: its layouts, lazy views and annotations."""

@@ -1,0 +1,82 @@
+"""The `obs` and `var` tables of a store, read only when they are asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from .indexing import listing
+
+#: ``read(names)`` gives those columns, under any index; ``read(None)`` gives the whole table.
+#: It must be picklable, since stores go to DataLoader workers.
+ReadTable = Callable[[Sequence[str] | None], pd.DataFrame]
+
+
+class Table:
+    """A data frame that may still be on disk. A store and its views share one."""
+
+    def __init__(
+        self, kind: str, source: pd.DataFrame | ReadTable, names: Sequence[str] = ()
+    ) -> None:
+        self.kind, self._source, self._names = kind, source, list(names)
+
+    @classmethod
+    def of(cls, kind: str, given: Any, length: int) -> Table:
+        """A checked copy of a user's frame or dict; a numbered, empty table for None."""
+        what = "rows" if kind == "obs" else "columns"
+        if given is None:
+            given = {}
+        if isinstance(given, Mapping):
+            given = {name: _as_column(values) for name, values in given.items()}
+            for name, values in given.items():
+                if np.ndim(values) != 1 or len(values) != length:
+                    raise ValueError(
+                        f"{kind}[{name!r}] has shape {np.shape(values)}, for {length:,} {what}"
+                    )
+            given = pd.DataFrame(given, index=pd.RangeIndex(length))
+        if not isinstance(given, pd.DataFrame):
+            raise TypeError(f"{kind} must be a DataFrame or a dict, not {type(given).__name__}")
+        if len(given) != length:
+            raise ValueError(f"{kind} has {len(given):,} entries, for {length:,} {what}")
+        return cls(kind, given.copy())
+
+    @property
+    def frame(self) -> pd.DataFrame:
+        if not isinstance(self._source, pd.DataFrame):
+            self._source = self._source(None)
+        return self._source
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._source.columns) if isinstance(self._source, pd.DataFrame) else self._names
+
+    def column(self, name: str) -> pd.Series:
+        """One column, read alone if the table hasn't been."""
+        if name not in self.names:
+            raise KeyError(
+                f"{self.kind} has no column {name!r}. Available: {listing(self.names, 50)}"
+            )
+        if self.names.count(name) > 1:
+            raise ValueError(f"{self.kind} has several columns named {name!r}")
+        source = self._source
+        return (source if isinstance(source, pd.DataFrame) else source([name]))[name]
+
+    def take(self, rows: np.ndarray) -> Table:
+        if isinstance(self._source, pd.DataFrame):
+            return Table(self.kind, self._source.take(rows))
+        return Table(self.kind, partial(_read_rows, self._source, rows), self._names)
+
+
+def _read_rows(read: ReadTable, rows: np.ndarray, names: Sequence[str] | None) -> pd.DataFrame:
+    return read(names).take(rows)
+
+
+def _as_column(values: Any) -> Any:
+    """Values by position: a Series would otherwise be aligned by its labels."""
+    if isinstance(values, pd.Series):
+        return values.array
+    return values.detach().cpu().numpy() if hasattr(values, "detach") else values

@@ -1,0 +1,50 @@
+"""Dense rows of a matrix, on request."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels.memory import Recycler
+from .capacity import require
+from .indexing import device_rows
+from .matrix import Matrix
+
+
+def dense_rows(
+    matrix: Matrix, rows: Any, dtype: torch.dtype, out: Tensor | None, check: bool, memory: Recycler
+) -> Tensor:
+    """`CSRStore.gather`."""
+    (n_rows, n_columns), device = matrix.shape, matrix.device
+    gather = matrix.gather(dtype)
+    numbers = device_rows(rows, n_rows, device, check)
+    shape = (*numbers.shape, n_columns)
+    if out is None:
+        what = f"A dense batch of {numbers.numel():,} x {n_columns:,}"
+        require(math.prod(shape) * dtype.itemsize, device, what, "Take fewer rows at a time.")
+        out = memory.empty(shape, dtype)
+    else:
+        _check_out(out, shape, dtype, device)
+        torch.autograd.graph.increment_version(out)  # autograd can't see a kernel's writes
+    if out.numel():
+        flat = numbers.ndim == 1
+        gather(numbers if flat else numbers.view(-1), out if flat else out.view(-1, n_columns))
+    return out
+
+
+def _check_out(out: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
+    if not isinstance(out, Tensor):
+        raise TypeError(f"out must be a tensor, not {type(out).__name__}")
+    if out.shape != shape:
+        raise ValueError(f"out has shape {tuple(out.shape)}, and these rows need {shape}")
+    if out.dtype != dtype:
+        raise ValueError(f"out is {out.dtype} and dtype is {dtype}: pass dtype=out.dtype")
+    if out.device != device:
+        raise ValueError(f"out is on {out.device} and the store on {device}")
+    if out.layout != torch.strided or not out.is_contiguous() or out.is_neg():
+        raise ValueError("out must be a dense, contiguous tensor")
+    if out.requires_grad and torch.is_grad_enabled():
+        raise ValueError("out must not require a gradient")

@@ -1,0 +1,88 @@
+"""A matrix in other libraries' types.
+
+Narrow integers wrap around under arithmetic, so values leave as floats that hold them exactly:
+float32 where that does, else float64, or int64 for integers past 2**53. Nothing is shared with
+the store.
+"""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import scipy.sparse as sp
+import torch
+from torch import Tensor
+
+from ..kernels.csr import accumulator_type, offsets_of, widen
+from ..kernels.memory import empty
+from .capacity import require
+from .matrix import Matrix
+
+_INT32_MAX = 2**31 - 1
+
+
+def to_scipy(matrix: Matrix) -> sp.csr_matrix:
+    indptr, indices, data = (a.numpy() for a in _arrays(matrix, torch.device("cpu"), "to_scipy()"))
+    return sp.csr_matrix((data, indices, indptr), shape=matrix.shape)
+
+
+def to_torch(matrix: Matrix) -> Tensor:
+    return csr_tensor(*_arrays(matrix, matrix.device, "to_torch()"), matrix.shape)
+
+
+def to_cupy(matrix: Matrix) -> Any:
+    if matrix.device.type != "cuda":
+        raise ValueError(
+            f"to_cupy() needs a store on a GPU, not on {matrix.device}: call to('cuda') first"
+        )
+    import cupy
+    import cupyx.scipy.sparse
+
+    if matrix.layout.nnz > _INT32_MAX:
+        raise ValueError(
+            "cupyx may cut offsets past 2**31 to 32 bits: take fewer rows, or use to_torch()"
+        )
+    indptr, indices, data = _arrays(matrix, matrix.device, "to_cupy()")
+    if not data.is_floating_point():
+        raise ValueError("cupyx has no sparse type that holds 64-bit integers: use to_torch()")
+    with cupy.cuda.Device(matrix.device.index):
+        arrays = tuple(cupy.from_dlpack(array) for array in (data, indices, indptr))
+        return cupyx.scipy.sparse.csr_matrix(arrays, shape=matrix.shape)
+
+
+def csr_tensor(indptr: Tensor, indices: Tensor, data: Tensor, shape: tuple[int, int]) -> Tensor:
+    """A torch CSR tensor over canonical arrays, whose two index arrays share a type."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
+        return torch.sparse_csr_tensor(
+            indptr, indices, data, shape, device=data.device, check_invariants=False
+        )
+
+
+def _arrays(matrix: Matrix, device: torch.device, purpose: str) -> tuple[Tensor, Tensor, Tensor]:
+    blocks = matrix.sparse_blocks(purpose)
+    capacity, dtype = matrix.layout.nnz, _value_type(matrix)
+    index = torch.int32 if max(capacity, *matrix.shape) <= _INT32_MAX else torch.int64
+    require(
+        capacity * (index.itemsize + dtype.itemsize),
+        device,
+        purpose,
+        "Export fewer rows with take().",
+    )
+    indices, data = empty((capacity,), index, device), empty((capacity,), dtype, device)
+    lengths, end = [torch.zeros(0, dtype=torch.int64, device=device)], 0
+    for block in blocks:
+        start, end = end, end + block.nnz
+        indices[start:end], data[start:end] = widen(block.indices, index), widen(block.data, dtype)
+        lengths.append(block.indptr.diff().to(device))
+    return offsets_of(torch.cat(lengths)).to(index), indices[:end], data[:end]
+
+
+def _value_type(matrix: Matrix) -> torch.dtype:
+    stored = matrix.layout.value_type
+    if not matrix.form.is_identity or stored.is_floating_point or stored.itemsize <= 2:
+        return matrix.value_type
+    if matrix.is_within(2**24):
+        return torch.float32
+    return accumulator_type(matrix.device) if matrix.is_within(2**53 - 1) else torch.int64

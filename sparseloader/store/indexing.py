@@ -1,0 +1,134 @@
+"""Turning the ways users name rows and columns into checked numbers."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from ..kernels.memory import upload
+
+_FORMS = "an int, a slice, a list, array or tensor of ints, or a boolean mask"
+_SIGNED = (torch.int8, torch.int16, torch.int32, torch.int64)
+_SEQUENCES = (list, np.ndarray, pd.Index, pd.Series, pd.api.extensions.ExtensionArray)
+
+
+def host_rows(rows: Any, n_rows: int, what: str = "row") -> np.ndarray:
+    """Rows in any form, as a new flat int64 array with every number in ``[0, n_rows)``."""
+    numbers = _numbers(rows, n_rows, what)
+    if numbers.ndim > 1:
+        raise IndexError(f"{what}s must be 1-D, not of shape {numbers.shape}")
+    numbers = _checked(numbers.reshape(-1), n_rows, what)
+    return np.where(numbers < 0, numbers + n_rows, numbers)
+
+
+def device_rows(rows: Any, n_rows: int, device: torch.device, check: bool) -> Tensor:
+    """Rows in any form, as a contiguous int64 tensor of their own shape. Negatives stay."""
+    if isinstance(rows, Tensor) and rows.device.type != "cpu" and rows.dtype in _SIGNED:
+        if check and rows.numel():
+            _check_range(*torch.stack(torch.aminmax(rows)).tolist(), n_rows, "row")
+        return rows.to(device, torch.int64).contiguous()
+    numbers = _numbers(rows, n_rows, "row")
+    if check:
+        numbers = _checked(numbers, n_rows, "row")
+    elif numbers.dtype.kind in "uO":  # too large for int64 must not wrap around to a valid row
+        numbers = np.asarray(np.clip(numbers.astype(object), -n_rows - 1, n_rows))
+    return upload(np.require(numbers, np.int64, "CWA"), device)
+
+
+def _numbers(rows: Any, n_rows: int, what: str) -> np.ndarray:
+    if isinstance(rows, tuple):
+        raise TypeError(
+            f"{what}s can't be a tuple: give {_FORMS}. "
+            "For columns, use select_columns(), or index the dense result."
+        )
+    if isinstance(rows, slice):
+        return np.arange(*rows.indices(n_rows))
+    if rows is Ellipsis:
+        return np.arange(n_rows)
+    if isinstance(rows, Tensor):
+        if rows.is_floating_point():
+            raise IndexError(f"{what}s must be {_FORMS}, not {rows.dtype} values")
+        rows = rows.cpu().numpy()
+    elif isinstance(rows, list) and rows and isinstance(rows[0], Tensor):
+        rows = [row.tolist() if isinstance(row, Tensor) else row for row in rows]
+    elif hasattr(rows, "__cuda_array_interface__"):
+        rows = torch.as_tensor(rows).cpu().numpy()
+    if rows is None or isinstance(rows, str | bytes | bool | np.bool_ | set | dict):
+        raise TypeError(f"{what}s must be {_FORMS}, not {type(rows).__name__}")
+    numbers = np.asarray(rows)
+    if numbers.dtype == bool:
+        if numbers.shape != (n_rows,):
+            raise IndexError(f"a mask of shape {numbers.shape} doesn't match {n_rows:,} {what}s")
+        return np.flatnonzero(numbers)
+    if numbers.dtype.kind in "iu":
+        return numbers
+    if not numbers.size:
+        return numbers.astype(np.int64)
+    if numbers.dtype == object:  # Python's huge ints, or a pandas column of objects
+        items = numbers.ravel().tolist()
+        if all(isinstance(item, bool | np.bool_) for item in items):
+            return _numbers(numbers.astype(bool), n_rows, what)
+        if all(isinstance(item, int | np.integer) for item in items):
+            return numbers
+    raise IndexError(f"{what}s must be {_FORMS}, not {numbers.dtype} values")
+
+
+def _checked(numbers: np.ndarray, n_rows: int, what: str) -> np.ndarray:
+    if numbers.size:
+        _check_range(operator.index(numbers.min()), operator.index(numbers.max()), n_rows, what)
+    return numbers.astype(np.int64, copy=False)
+
+
+def _check_range(low: int, high: int, n_rows: int, what: str) -> None:
+    if low < -n_rows or high >= n_rows:
+        bad = high if high >= n_rows else low
+        raise IndexError(f"{what} {bad} is out of range for a store of {n_rows:,} {what}s")
+
+
+def resolve_columns(columns: Any, names: pd.Index, missing: str) -> tuple[np.ndarray, pd.Index]:
+    """The numbers of columns given by name, number or mask, and their names.
+
+    With ``missing="zero"``, a name that is absent has the number -1.
+    """
+    if missing not in ("error", "zero"):
+        raise ValueError(f"missing must be 'error' or 'zero', not {missing!r}")
+    if isinstance(columns, str):
+        columns = [columns]
+    elif isinstance(columns, tuple):
+        columns = list(columns)
+    if isinstance(columns, _SEQUENCES) and any(isinstance(name, str) for name in columns):
+        wanted = pd.Index(np.asarray(columns, dtype=object), name=names.name)
+        return columns_by_name(wanted, names, missing), wanted
+    numbers = host_rows(columns, len(names), "column")
+    return numbers, names[numbers]
+
+
+def columns_by_name(wanted: pd.Index, names: pd.Index, missing: str) -> np.ndarray:
+    """Where each wanted name is among `names`, or -1."""
+    repeated = names.duplicated(keep=False)
+    ambiguous = wanted[wanted.isin(names[repeated])]
+    if len(ambiguous):
+        raise ValueError(
+            f"ambiguous column names, each held by several columns: {listing(ambiguous.unique())}. "
+            "Select them by number, or make the names in `var` unique."
+        )
+    found = names[~repeated].get_indexer(wanted)
+    if missing == "error" and (found < 0).any():
+        raise KeyError(
+            f"no columns named {listing(wanted[found < 0])}. Available: {listing(names)}. "
+            "select_columns(names, missing='zero') puts empty columns in their place."
+        )
+    return np.append(np.flatnonzero(~repeated), -1)[found]
+
+
+def listing(names: Iterable[Any], most: int = 8) -> str:
+    """Names for a message: quoted, escaped, and cut short if there are many."""
+    names = list(names)
+    shown = ", ".join(repr(n.item() if isinstance(n, np.generic) else n) for n in names[:most])
+    return f"{shown}, ... ({len(names):,} in all)" if len(names) > most else shown or "none"

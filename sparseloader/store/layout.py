@@ -1,0 +1,126 @@
+"""How a store keeps its rows: the interface, and the plain layout."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import kernels
+from ..kernels.csr import Csr
+from ..kernels.memory import empty, upload
+from .capacity import require
+
+#: ``allocate(shape, dtype)`` gives an uninitialised tensor on the layout's device.
+Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
+
+
+class Layout(ABC):
+    """Canonical rows, of which any few can be had as a `Csr`.
+
+    Row numbers are int64 numpy arrays, in range and not negative. They and the row lengths are
+    known on the host, so no method waits for a GPU to learn how much to allocate.
+    """
+
+    n_rows: int
+    n_columns: int
+    nnz: int
+    nbytes: int
+    device: torch.device
+    value_type: torch.dtype
+    #: The whole matrix, where kernels can read it in place.
+    csr: Csr | None = None
+
+    @property
+    @abstractmethod
+    def offsets(self) -> np.ndarray:
+        """The matrix's `indptr`, on the host."""
+
+    @abstractmethod
+    def take(self, rows: np.ndarray, allocate: Allocate | None = None) -> Layout:
+        """These rows in the same layout, in the memory of the same device."""
+
+    @abstractmethod
+    def read(self, rows: np.ndarray | slice, allocate: Allocate | None = None) -> Csr:
+        """These rows as plain arrays, which may share the layout's memory."""
+
+    @abstractmethod
+    def moved(self, move: Callable[[Tensor], Tensor]) -> Self:
+        """The layout with `move`, a copy to another device, applied to each array."""
+
+    def lengths(self, rows: np.ndarray) -> np.ndarray:
+        return self.offsets[rows + 1] - self.offsets[rows]
+
+
+class Plain(Layout):
+    """Ordinary CSR arrays."""
+
+    csr: Csr
+
+    def __init__(self, csr: Csr, offsets: np.ndarray | None = None) -> None:
+        self.csr, self.device, self.value_type = csr, csr.device, csr.data.dtype
+        self.n_rows, self.n_columns = csr.n_rows, csr.n_columns
+        self.nnz, self.nbytes = csr.nnz, csr.nbytes
+        if offsets is not None:
+            self._host_indptr = torch.from_numpy(offsets)
+
+    @cached_property
+    def _host_indptr(self) -> Tensor:
+        return self.csr.indptr.cpu()
+
+    @property
+    def offsets(self) -> np.ndarray:
+        # Not kept: torch moves a tensor's memory when it shares it with another process.
+        return self._host_indptr.numpy()
+
+    def take(self, rows: np.ndarray, allocate: Allocate | None = None) -> Plain:
+        csr = self.csr
+        offsets = host_offsets(self.lengths(rows))
+        indptr, (indices, data) = take_ragged(
+            csr.indptr, (csr.indices, csr.data), rows, offsets, allocate
+        )
+        return Plain(Csr(indptr, indices, data, self.n_columns), offsets)
+
+    def read(self, rows: np.ndarray | slice, allocate: Allocate | None = None) -> Csr:
+        if not isinstance(rows, slice):
+            return self.take(rows, allocate).csr
+        csr, first, last = self.csr, int(self.offsets[rows.start]), int(self.offsets[rows.stop])
+        indptr = csr.indptr[rows.start : rows.stop + 1] - first
+        return Csr(indptr, csr.indices[first:last], csr.data[first:last], self.n_columns)
+
+    def moved(self, move: Callable[[Tensor], Tensor]) -> Self:
+        csr = self.csr
+        arrays = Csr(move(csr.indptr), move(csr.indices), move(csr.data), self.n_columns)
+        return type(self)(arrays, self.offsets.copy() if arrays.device.type != "cpu" else None)
+
+
+def host_offsets(lengths: np.ndarray) -> np.ndarray:
+    """The `indptr` of rows with these lengths."""
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def take_ragged(
+    offsets: Tensor,
+    arrays: tuple[Tensor, ...],
+    rows: np.ndarray,
+    out_offsets: np.ndarray,
+    allocate: Allocate | None,
+) -> tuple[Tensor, list[Tensor]]:
+    """Rows of arrays that share `offsets`: their new offsets, and the new arrays."""
+    device, total = offsets.device, int(out_offsets[-1])
+    n_bytes = total * sum(array.itemsize for array in arrays)
+    advice = "A loader's `rows=` and a view's `fit_rows=` choose rows without copying them."
+    require(n_bytes, device, f"Taking {len(rows):,} rows", advice)
+    allocate = allocate or partial(empty, device=device)
+    chosen, new_offsets = upload(rows, device), upload(out_offsets, device)
+    taken = [allocate((total,), array.dtype) for array in arrays]
+    for array, out in zip(arrays, taken, strict=True):
+        kernels.backend_for(device).take(offsets, array, chosen, new_offsets, out)
+    return new_offsets, taken

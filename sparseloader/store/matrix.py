@@ -1,0 +1,213 @@
+"""A store's numbers without its annotations: a layout, read through a form."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import kernels
+from ..kernels.csr import OUTPUT_TYPES, Csr, accumulator_type
+from ..kernels.form import Form
+from ..kernels.interface import Backend, Gather
+from ..kernels.memory import Recycler, upload
+from . import magnitudes
+from .builder import build_plain, drop_zeros
+from .capacity import require
+from .layout import Layout
+
+#: Entries in a block, unless a caller says otherwise. The portable kernels need 200 MB for one.
+BLOCK_NNZ = 1 << 22
+BLOCK_ROWS = 1 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Some rows of a matrix, ready for a kernel. `span` is their place among the rows asked for."""
+
+    span: slice
+    csr: Csr
+    form: Form
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    layout: Layout
+    form: Form = field(default_factory=Form)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Bound kernels and buffers belong to this process.
+        return {name: value for name, value in vars(self).items() if name != "_gathers"}
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.layout.n_rows, self.layout.n_columns
+
+    @property
+    def device(self) -> torch.device:
+        return self.layout.device
+
+    @property
+    def backend(self) -> Backend:
+        return kernels.backend_for(self.device)
+
+    def with_form(self, form: Form) -> Matrix:
+        return replace(self, form=form)
+
+    def blocks(
+        self,
+        rows: np.ndarray | None = None,
+        *,
+        max_nnz: int = BLOCK_NNZ,
+        max_rows: int = BLOCK_ROWS,
+    ) -> Iterator[Block]:
+        """All rows, or these, in order and in bounded pieces. A longer row comes alone."""
+        layout, allocate = self.layout, Recycler(self.device).empty
+        start, count = 0, layout.n_rows if rows is None else len(rows)
+        while start < count:
+            stop = min(start + max_rows, count)
+            if rows is None:
+                ends, limit = layout.offsets[start + 1 : stop + 1], layout.offsets[start] + max_nnz
+            else:
+                ends, limit = (
+                    np.cumsum(layout.lengths(rows[start : min(stop, start + 65536)])),
+                    max_nnz,
+                )
+            span = slice(start, start + max(1, int(np.searchsorted(ends, limit, side="right"))))
+            chosen = span if rows is None else rows[span]
+            yield Block(span, layout.read(chosen, allocate), self.form_of(chosen))
+            start = span.stop
+
+    def form_of(self, rows: np.ndarray | slice) -> Form:
+        """The form of these rows alone."""
+        if self.form.r is None and self.form.s is None:
+            return self.form
+        return self.form.take_rows(rows if isinstance(rows, slice) else upload(rows, self.device))
+
+    def take(self, rows: np.ndarray) -> Matrix:
+        return Matrix(self.layout.take(rows), self.form_of(rows))
+
+    def select_columns(self, columns: np.ndarray) -> Matrix:
+        """The stored values of these columns are copied, and the form goes with them."""
+        chosen = upload(columns, self.device)
+        pieces = (self.backend.select_columns(block.csr, chosen) for block in self.blocks())
+        layout = build_plain(pieces, len(columns), self.device)
+        return replace(self, layout=layout, form=self.form.take_columns(chosen))
+
+    def to(self, device: torch.device) -> Matrix:
+        if device == self.device:
+            return self
+        advice = "Keep it where it is, or keep fewer rows or columns."
+        require(self.layout.nbytes, device, "This store", advice)
+        layout = self.layout.moved(partial(Tensor.to, device=device))
+        form = self.form.moved(partial(Tensor.to, device=device, dtype=accumulator_type(device)))
+        return replace(self, layout=layout, form=form)
+
+    def sparse_blocks(self, purpose: str) -> Iterator[Csr]:
+        """The rows with the form applied, as canonical blocks."""
+        self.require_sparse(purpose)
+        if self.form.is_identity:
+            return (block.csr for block in self.blocks())
+        dtype = self.value_type
+        return (drop_zeros(replace(b.csr, data=self.values(b, dtype))) for b in self.blocks())
+
+    def materialize(self, purpose: str = "materialize()") -> Matrix:
+        if self.form.is_identity and self.layout.csr is not None:
+            return self
+        layout = build_plain(self.sparse_blocks(purpose), self.layout.n_columns, self.device)
+        return replace(self, layout=layout, form=Form())
+
+    def require_sparse(self, purpose: str) -> None:
+        if self.fill is not None:
+            raise ValueError(
+                f"{purpose} needs a sparse matrix, and this view turns zeros into other values. "
+                "Take dense rows with store[rows] or a loader, or use scale(zero_center=False)."
+            )
+
+    @cached_property
+    def fill(self) -> Tensor | None:
+        """What a zero becomes in each column, or None if zeros stay zeros."""
+        fill = self.form.fill()
+        return fill if fill is not None and bool(fill.any()) else None
+
+    @cached_property
+    def value_type(self) -> torch.dtype:
+        """The float type of the transformed values: float32, unless the data needs more."""
+        wide = self.layout.value_type == torch.float64 or not self.is_within(
+            magnitudes.limit_of(torch.float32)
+        )
+        return accumulator_type(self.device) if wide else torch.float32
+
+    def values(self, block: Block, dtype: torch.dtype) -> Tensor:
+        """The transformed value of each stored entry of a block."""
+        return self.backend.values(block.csr, block.form, dtype, self.real_type(dtype))
+
+    def real_type(self, dtype: torch.dtype) -> torch.dtype:
+        """The type in which to work out the form for an output of `dtype`."""
+        if self.form.is_identity:
+            return torch.float32  # nothing is worked out, and one choice means fewer kernels
+        wide = dtype == torch.float64 or not self._bounds.float32_suffices
+        return accumulator_type(self.device) if wide else torch.float32
+
+    def check_output(self, dtype: torch.dtype) -> None:
+        """Raise unless `dtype` is an output type that holds this matrix's values."""
+        if dtype not in OUTPUT_TYPES:
+            kind = ValueError if isinstance(dtype, torch.dtype) else TypeError
+            raise kind(f"dtype must be one of {', '.join(map(str, OUTPUT_TYPES))}, not {dtype!r}")
+        form = self.form
+        fractional = self.layout.value_type.is_floating_point and not form.binarize
+        if dtype == torch.int32 and (fractional or form.log1p or form.vectors):
+            raise ValueError(
+                "torch.int32 is for 32-bit integer data with no transform, "
+                "and these values would be rounded. Ask for a float type."
+            )
+        if not self.is_within(magnitudes.limit_of(dtype)):
+            raise ValueError(
+                f"values as large as {self._largest:.6g} don't fit {dtype}, which ends at "
+                f"{magnitudes.limit_of(dtype):.6g}. Ask for a wider type, or scale them down first."
+            )
+
+    def gather(self, dtype: torch.dtype) -> Gather:
+        """The checked and bound gather of a layout that kernels read in place."""
+        gather = self._gathers.get(dtype)
+        if gather is None:
+            self.check_output(dtype)
+            assert self.layout.csr is not None
+            gather = self.backend.gather(self.layout.csr, self.form, dtype, self.real_type(dtype))
+            if self.device.type == "cuda":  # its operands may next be used on another stream
+                torch.cuda.current_stream(self.device).synchronize()
+            self._gathers[dtype] = gather
+        return gather
+
+    @cached_property
+    def _gathers(self) -> dict[torch.dtype, Gather]:
+        return {}
+
+    def is_within(self, limit: float) -> bool:
+        """Whether no finite value becomes larger than `limit`. Data is read only if in doubt."""
+        return self._bounds.result <= limit or self._largest <= limit
+
+    @cached_property
+    def _bounds(self) -> magnitudes.Bounds:
+        stored = self.layout.value_type
+        if stored.is_floating_point and stored != torch.float16 and not self.form.is_identity:
+            return magnitudes.bounds(self.form, stored, self.with_form(Form())._largest)
+        return magnitudes.bounds(self.form, stored, magnitudes.limit_of(stored))
+
+    @cached_property
+    def _largest(self) -> float:
+        """The largest magnitude that a finite value becomes. It takes a pass over the data."""
+        real = accumulator_type(self.device)
+        largest = magnitudes.largest(self.fill)
+        minus_infinity = 0 if self.form.log1p else -torch.inf  # log1p(-1) is no overflow
+        for block in self.blocks():
+            y = self.backend.values(block.csr, block.form, real, real)
+            if block.csr.data.is_floating_point():  # a stored infinity is meant, and is kept
+                y.masked_fill_(block.csr.data.isinf(), 0)
+            largest = max(largest, magnitudes.largest(y.nan_to_num_(0, torch.inf, minus_infinity)))
+        return largest

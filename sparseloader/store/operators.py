@@ -1,0 +1,131 @@
+"""Arithmetic, torch functions and numpy functions on a store: a lazy view, or a clear refusal."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NoReturn, Self
+
+import numpy as np
+from torch import Tensor
+
+from . import algebra, steps
+from .broadcasting import WAY_OUT, operand
+from .matrix import Matrix
+
+# Each function's method, and the method to use when the store comes second.
+_METHODS: dict[str, tuple[str, str | None]] = {
+    "log1p": ("log1p", None),
+    **dict.fromkeys(["neg", "negative"], ("__neg__", None)),
+    **dict.fromkeys(["mul", "multiply"], ("__mul__", "__mul__")),
+    **dict.fromkeys(["div", "divide", "true_divide"], ("__truediv__", None)),
+    "add": ("__add__", "__add__"),
+    **dict.fromkeys(["sub", "subtract"], ("__sub__", "__rsub__")),
+    **dict.fromkeys(["matmul", "mm"], ("__matmul__", "__rmatmul__")),
+}
+
+
+class Operators(ABC):
+    _matrix: Matrix
+
+    @abstractmethod
+    def _then(self, step: steps.Step, result: Matrix | None = None) -> Self: ...
+
+    def __mul__(self, other: Any) -> Self:
+        return self._times(*operand(other, self._matrix))
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, other: Any) -> Self:
+        return self._times(*operand(other, self._matrix, invert=True))
+
+    def __neg__(self) -> Self:
+        return self * -1
+
+    def __add__(self, other: Any) -> Self:
+        return self._then(steps.Add(self._shift(other)))
+
+    __radd__ = __add__
+
+    def __sub__(self, other: Any) -> Self:
+        return self._then(steps.Add(-self._shift(other)))
+
+    def __rsub__(self, other: Any) -> Self:
+        return -self + other
+
+    def __rtruediv__(self, other: Any) -> NoReturn:
+        raise _unsupported("Dividing by a store")
+
+    def __pow__(self, other: Any) -> NoReturn:
+        raise _unsupported("A power of a store")
+
+    def __matmul__(self, other: Any) -> Tensor:
+        from ..ops import matmul
+
+        return matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> Tensor:
+        from ..ops import matmul
+
+        return matmul(other, self)
+
+    def _times(self, per_row: bool, factor: Tensor) -> Self:
+        if not per_row:
+            return self._then(steps.MultiplyColumns(factor))
+        form = algebra.multiply_rows(self._matrix.form, factor)
+        return self._then(steps.GivenRowFactors(), self._matrix.with_form(form))
+
+    def _shift(self, other: Any) -> Tensor:
+        per_row, shift = operand(other, self._matrix)
+        if per_row:
+            raise ValueError(
+                "adding a per-row vector doesn't fit the one fused transform, and materialize() "
+                "can't hold its dense result. Add it to the dense batches."
+            )
+        return shift
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(function, "__name__", str(function))
+        return _dispatch(
+            f"torch.{name}", name.strip("_") if name.startswith("__") else name, args, kwargs
+        )
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+        return _dispatch(f"numpy.{name}", name, args, kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function is np.shape:
+            return self._matrix.shape
+        raise _unsupported(f"numpy.{function.__name__} on a store")
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise _unsupported("Making a whole store dense")
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise _unsupported("Making a whole store dense")
+
+    __dlpack_device__ = __dlpack__
+
+    def __iter__(self) -> NoReturn:
+        raise _unsupported("Iterating over a store row by row")
+
+
+def _dispatch(label: str, name: str, args: Any, kwargs: Any) -> Any:
+    first, second = _METHODS.get(name, (None, None))
+    if not kwargs and len(args) == (1 if name in ("log1p", "neg", "negative") else 2):
+        if first and isinstance(args[0], Operators):
+            return getattr(args[0], first)(*args[1:])
+        if second and isinstance(args[1], Operators):
+            return getattr(args[1], second)(args[0])
+    raise _unsupported(f"{label} on a store{', with these arguments,' if first else ''}")
+
+
+def _unsupported(what: str) -> TypeError:
+    return TypeError(
+        f"{what} is not supported. Stores take log1p, *, /, +, - and @, which stay lazy "
+        f"until materialize(). {WAY_OUT}"
+    )

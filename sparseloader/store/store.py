@@ -1,0 +1,346 @@
+"""`CSRStore`, the public face of a matrix and its annotations. Arguments are checked here."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from ..errors import NotPlainError
+from ..kernels.csr import Csr
+from ..kernels.memory import Recycler
+from . import exports, steps
+from .annotations import Table
+from .capacity import format_bytes
+from .chain import Chain
+from .collate import GatheredRows
+from .dense import dense_rows
+from .devices import DeviceLike, resolve_device
+from .indexing import host_rows, listing, resolve_columns
+from .matrix import Matrix
+from .operators import Operators
+
+if TYPE_CHECKING:
+    import anndata
+    import scipy.sparse
+
+
+class CSRStore(Operators):
+    """A sparse matrix on one device, with its annotations. `sparseloader.load` makes one.
+
+    Its values never change. A transform returns a lazy view: another `CSRStore` that shares
+    these arrays and annotations, and is worked out inside the kernels that read it.
+
+    Examples
+    --------
+    >>> store = sl.load(np.array([[1, 0, 3], [0, 2, 0]]), device="cpu")
+    >>> store[[1, 0]]
+    tensor([[0., 2., 0.],
+            [1., 0., 3.]])
+    >>> store.normalize_total(1)[0]
+    tensor([0.2500, 0.0000, 0.7500])
+    """
+
+    def __init__(
+        self,
+        matrix: Matrix,
+        obs: Table,
+        var: Table,
+        obsm: Mapping[str, np.ndarray] | None = None,
+        chain: Chain | None = None,
+    ) -> None:
+        if not isinstance(matrix, Matrix):
+            raise TypeError("a CSRStore is made by sparseloader.load(source)")
+        self._matrix, self._obs, self._var = matrix, obs, var
+        self._obsm, self._chain = dict(obsm or {}), chain or Chain()
+        self._memory = Recycler(matrix.device)
+
+    def _with(self, matrix: Matrix, **changes: Any) -> Self:
+        parts = {"obs": self._obs, "var": self._var, "obsm": self._obsm, "chain": self._chain}
+        return type(self)(matrix, **(parts | changes))
+
+    def _then(self, step: steps.Step, result: Matrix | None = None) -> Self:
+        var = self._var
+        if isinstance(step, steps.SelectColumns):
+            kept = self.var.reset_index(drop=True).reindex(step.columns)
+            var = Table("var", kept.set_axis(step.names))
+        chain = self._chain.then(self.var.index, step)
+        return self._with(result or step(self._matrix), var=var, chain=chain)
+
+    # What it is
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Rows and columns."""
+        return self._matrix.shape
+
+    def __len__(self) -> int:
+        return self._matrix.layout.n_rows
+
+    @property
+    def nnz(self) -> int:
+        """How many entries are stored."""
+        return self._matrix.layout.nnz
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of the stored values and all their index structures."""
+        return self._matrix.layout.nbytes
+
+    @property
+    def device(self) -> torch.device:
+        """Where the rows are kept."""
+        return self._matrix.device
+
+    @property
+    def backend(self) -> str:
+        """Which kernels read it: ``"cuda"``, ``"cpu"`` or ``"portable"``."""
+        return self._matrix.backend.NAME
+
+    @property
+    def obs(self) -> pd.DataFrame:
+        """Annotations of the rows."""
+        return self._obs.frame
+
+    @obs.setter
+    def obs(self, frame: pd.DataFrame) -> None:
+        self._obs = Table.of("obs", frame, self.shape[0])
+
+    @property
+    def var(self) -> pd.DataFrame:
+        """Annotations of the columns, indexed by their names."""
+        return self._var.frame
+
+    @var.setter
+    def var(self, frame: pd.DataFrame) -> None:
+        self._var = Table.of("var", frame, self.shape[1])
+
+    @property
+    def obsm(self) -> Mapping[str, np.ndarray]:
+        """Per-row arrays, by name."""
+        return MappingProxyType(self._obsm)
+
+    @property
+    def indptr(self) -> Tensor:
+        """int64 `[rows + 1]`: where each row's entries start. Kernels trust it, so don't write."""
+        return self._plain("indptr").indptr
+
+    @property
+    def indices(self) -> Tensor:
+        """`[nnz]` column numbers: uint16 up to 65,536 columns, else int32. Don't write to it."""
+        return self._plain("indices").indices
+
+    @property
+    def data(self) -> Tensor:
+        """`[nnz]` values, in the narrowest type that holds them exactly. Don't write to it."""
+        return self._plain("data").data
+
+    def _plain(self, name: str) -> Csr:
+        csr = self._matrix.layout.csr
+        if csr is None or not self._matrix.form.is_identity:
+            raise NotPlainError(
+                f"`{name}` exists only on a plain, untransformed store: call materialize() for one"
+            )
+        return csr
+
+    def __repr__(self) -> str:
+        layout, (n_rows, n_columns) = self._matrix.layout, self.shape
+        lines = [
+            f"CSRStore {n_rows:,} x {n_columns:,}, {self.nnz:,} non-zeros of "
+            f"{str(layout.value_type).removeprefix('torch.')}, "
+            f"{format_bytes(self.nbytes)} on {self.device} ({self.backend} back end)"
+        ]
+        if not self._matrix.form.is_identity:
+            lines.append(
+                f"view: {' > '.join(type(step).__name__ for _, step in self._chain.links)}"
+            )
+        tables = {"obs": self._obs.names, "var": self._var.names, "obsm": list(self._obsm)}
+        lines += [f"{kind}: {listing(names)}" for kind, names in tables.items() if names]
+        return "\n  ".join(lines)
+
+    # Dense rows
+
+    def gather(
+        self,
+        rows: Any,
+        *,
+        dtype: torch.dtype = torch.float32,
+        out: Tensor | None = None,
+        check: bool = True,
+    ) -> Tensor:
+        """Rows as a dense tensor on the store's device. ``store[rows]`` is short for this.
+
+        Parameters
+        ----------
+        rows
+            An int, slice, list, array, tensor or boolean mask, with numpy's meaning.
+        dtype
+            float32, float16, bfloat16, float64, or int32 for integer data. It is an error if
+            any value of the store is too large for it.
+        out
+            A contiguous tensor of the result's shape and `dtype` to write into.
+        check
+            Raise `IndexError` for a row out of range. For rows given on the GPU that costs one
+            wait; without the check such a row comes back as zeros.
+
+        Returns
+        -------
+        Tensor
+            `[len(rows), columns]`, or `[columns]` for an int.
+        """
+        return dense_rows(self._matrix, rows, dtype, out, check, self._memory)
+
+    def __getitem__(self, rows: Any) -> Tensor:
+        return self.gather(rows)
+
+    def __getitems__(self, rows: Sequence[int]) -> list[Tensor]:
+        return GatheredRows(self.gather(list(rows)))
+
+    # New stores
+
+    def take(self, rows: Any) -> Self:
+        """A new store of these rows, given as for `gather`, with their annotations."""
+        numbers = host_rows(rows, len(self))
+        obsm = {name: array[numbers] for name, array in self._obsm.items()}
+        var = self._var.take(np.arange(self.shape[1]))
+        return self._with(
+            self._matrix.take(numbers), obs=self._obs.take(numbers), var=var, obsm=obsm
+        )
+
+    def select_columns(self, columns: Any, *, missing: str = "error") -> Self:
+        """A new store of these columns, in this order. Earlier steps keep their meaning.
+
+        Parameters
+        ----------
+        columns
+            Names from ``var.index``, column numbers or a boolean mask.
+        missing
+            ``"error"``, or ``"zero"`` to give each absent name a column of zeros.
+        """
+        return self._then(steps.SelectColumns(*resolve_columns(columns, self.var.index, missing)))
+
+    def to(self, device: DeviceLike) -> Self:
+        """The store on `device`; itself if it is already there."""
+        matrix = self._matrix.to(resolve_device(device))
+        return self if matrix is self._matrix else self._with(matrix)
+
+    def materialize(self) -> Self:
+        """A plain store of this view's values: float32, or float64 if the data is."""
+        return self._with(self._matrix.materialize(), chain=Chain())
+
+    # Lazy views
+
+    def normalize_total(self, target_sum: float | None = None, *, fit_rows: Any = None) -> Self:
+        """A view in which every row sums to `target_sum`. Rows that sum to zero stay as they are.
+
+        Parameters
+        ----------
+        target_sum
+            By default, the median of the positive totals of `fit_rows`.
+        fit_rows
+            The rows that statistics are fitted on; by default all.
+        """
+        target_sum = _positive("target_sum", target_sum)
+        return self._then(
+            *steps.NormalizeTotal.fit(self._matrix, target_sum, self._fit_rows(fit_rows))
+        )
+
+    def log1p(self) -> Self:
+        """A view of ``log(1 + x)``."""
+        return self._then(steps.Log1p())
+
+    def binarize(self) -> Self:
+        """A view with 1 in place of every value that is not zero."""
+        return self._then(steps.Binarize())
+
+    def tfidf(self, *, fit_rows: Any = None) -> Self:
+        """A view weighted as by scikit-learn's default `TfidfTransformer`, fitted on `fit_rows`."""
+        return self._then(steps.TfIdf.fit(self._matrix, self._fit_rows(fit_rows)))
+
+    def scale(
+        self, zero_center: bool = True, max_value: float | None = None, *, fit_rows: Any = None
+    ) -> Self:
+        """A view whose columns have variance 1 over `fit_rows`. Constant ones aren't divided.
+
+        Parameters
+        ----------
+        zero_center
+            Subtract each column's mean. The store stays sparse; its batches don't.
+        max_value
+            Clip at this value and, if centred, at its negative.
+        fit_rows
+            The rows that statistics are fitted on; by default all.
+        """
+        max_value = _positive("max_value", None if max_value == math.inf else max_value)
+        return self._then(
+            steps.Scale.fit(self._matrix, zero_center, max_value, self._fit_rows(fit_rows))
+        )
+
+    def apply_to(self, other: CSRStore) -> CSRStore:
+        """Repeat this view's steps on `other`, with the statistics that were fitted here.
+
+        Columns are matched by name, and those that this view never had are dropped first.
+        """
+        if not isinstance(other, CSRStore):
+            raise TypeError(f"apply_to() takes a store from load(), not {type(other).__name__}")
+        for step in self._chain.plan_for(other.var.index, self.var.index):
+            other = other._then(step)
+        return other
+
+    def _fit_rows(self, fit_rows: Any) -> np.ndarray | None:
+        if fit_rows is None:
+            return None
+        rows = host_rows(fit_rows, len(self))
+        if not len(rows):
+            raise ValueError("fit_rows is empty, so there is nothing to fit statistics on")
+        return rows
+
+    # Leaving
+
+    def to_scipy(self) -> scipy.sparse.csr_matrix:
+        """A copy on the host, in float32 or the next type that holds the values exactly."""
+        return exports.to_scipy(self._matrix)
+
+    def to_torch(self) -> Tensor:
+        """A copy as a torch CSR tensor on the store's device, typed as by `to_scipy`."""
+        return exports.to_torch(self._matrix)
+
+    def to_cupy(self) -> Any:
+        """A copy of a GPU store as a `cupyx.scipy.sparse.csr_matrix`, typed as by `to_scipy`."""
+        return exports.to_cupy(self._matrix)
+
+    def to_anndata(self) -> anndata.AnnData:
+        """A copy as an AnnData, with `obs`, `var` and `obsm`."""
+        import anndata
+
+        obs, var = (
+            frame.set_axis(frame.index.astype(str)).copy() for frame in (self.obs, self.var)
+        )
+        obsm = {name: np.array(array) for name, array in self._obsm.items()}
+        return anndata.AnnData(self.to_scipy(), obs=obs, var=var, obsm=obsm)
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write a store folder that `load` opens. A view is saved as its values."""
+        from ..io import convert
+
+        convert(self, path, overwrite=overwrite)
+
+
+def _positive(name: str, value: Any) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, Tensor | np.ndarray) and value.ndim == 0:
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number or None, not {type(value).__name__}")
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be positive and finite, not {value}")
+    return float(value)
