@@ -1,0 +1,40 @@
+"""Shuffled dense minibatches from a sparse matrix that stays on the GPU."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .errors import FormatError
+
+if TYPE_CHECKING:
+    from . import ops
+    from .io import convert, load
+    from .loading.loader import SparseLoader
+    from .loading.split import split
+    from .store.store import CSRStore
+
+__version__ = "0.1.0"
+__all__ = ["CSRStore", "FormatError", "SparseLoader", "convert", "load", "ops", "split"]
+
+# Imported on first use, so that the command line can answer without loading torch.
+_HOMES = {
+    "CSRStore": ".store.store",
+    "SparseLoader": ".loading.loader",
+    "convert": ".io",
+    "load": ".io",
+    "split": ".loading.split",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return import_module(".ops", __name__)
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(import_module(_HOMES[name], __name__), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

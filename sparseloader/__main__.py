@@ -1,0 +1,5 @@
+"""`python -m sparseloader`."""
+
+from .cli import main
+
+main()

@@ -1,0 +1,50 @@
+"""The `sparseloader` command. A command imports torch only when it runs, so help is instant."""
+
+from __future__ import annotations
+
+import sys
+from typing import Annotated
+
+import typer
+
+from .. import __version__
+from . import bench, convert, doctor, info, verify
+from .text import printable
+
+app = typer.Typer(
+    help="Shuffled dense minibatches from a sparse matrix that stays on the GPU.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for _command in (convert.convert, info.info, verify.verify, bench.bench, doctor.doctor):
+    app.command()(_command)
+
+# What bad input, a bad file or a missing extra raises. Anything else is a bug, with a traceback.
+_USER_ERRORS = (ValueError, TypeError, LookupError, MemoryError, OSError, ImportError)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"sparseloader {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", help="Print the version.", callback=_print_version, is_eager=True
+        ),
+    ] = False,
+) -> None:
+    pass
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="sparseloader")
+    except _USER_ERRORS as error:
+        message = error.args[0] if isinstance(error, KeyError) and error.args else error
+        sys.exit(f"error: {printable(str(message))}")

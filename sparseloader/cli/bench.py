@@ -1,0 +1,5 @@
+"""`sparseloader bench`."""
+
+
+def bench() -> None:
+    """Time the loader."""

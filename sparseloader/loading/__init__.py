@@ -1,0 +1,1 @@
+"""Which rows come when, and the loader that hands them out."""

@@ -1,0 +1,67 @@
+"""Checks of the loader's arguments."""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ..store.indexing import listing
+from ..store.matrix import Matrix
+from ..store.store import CSRStore
+from .outputs import Dense, Output, Sparse
+
+
+def whole_number(name: str, value: Any, least: int | None = None, most: int | None = None) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an int, not {value!r}")
+    number = operator.index(value)
+    if least is not None and number < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}")
+    if most is not None and number > most:
+        raise ValueError(f"{name} must be at most {most}, not {number}")
+    return number
+
+
+def named_stores(given: Any) -> dict[str, CSRStore]:
+    stores = dict(given) if isinstance(given, Mapping) else {"X": given}
+    if not stores:
+        raise ValueError("the loader needs at least one store")
+    for store in stores.values():
+        if not isinstance(store, CSRStore):
+            raise TypeError(
+                f"the loader takes a store from sparseloader.load(), not {type(store).__name__}"
+            )
+    if len({len(store) for store in stores.values()}) > 1:
+        counts = ", ".join(f"{key!r} has {len(store):,}" for key, store in stores.items())
+        raise ValueError(f"the stores must have the same rows, and {counts}")
+    return stores
+
+
+def require_distinct_keys(keys: list[str]) -> None:
+    repeated = [key for key, count in Counter(keys).items() if count > 1]
+    if repeated:
+        raise ValueError(
+            f"a batch would have two entries named {listing(repeated)}. "
+            "Rename one, as in obs={'new_key': 'column'}."
+        )
+
+
+def choose_outputs(
+    stores: dict[str, CSRStore], output: str, dtype: torch.dtype, max_length: int | None
+) -> dict[str, tuple[Matrix, Output]]:
+    if output not in ("dense", "csr", "ranked"):
+        raise ValueError(f"output must be 'dense', 'csr' or 'ranked', not {output!r}")
+    if max_length is not None and output != "ranked":
+        raise ValueError("max_length is only for output='ranked'")
+    chosen: dict[str, tuple[Matrix, Output]] = {}
+    for key, store in stores.items():
+        matrix = store._matrix
+        matrix.check_output(dtype)
+        if output != "dense":
+            matrix.require_sparse(f"output={output!r}")
+        chosen[key] = (matrix, Dense(dtype) if output == "dense" else Sparse(dtype))
+    return chosen

@@ -1,0 +1,147 @@
+"""`obs` columns and `obsm` arrays as numbers that go into batches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from ..kernels.memory import upload
+from ..store.indexing import listing
+from ..store.store import CSRStore
+
+Names = str | Iterable[str] | Mapping[str, str]
+
+
+@dataclass(frozen=True, eq=False)
+class RowValues:
+    """One value or array for each row, kept narrow, and widened to `dtype` a window at a time."""
+
+    values: Tensor | np.ndarray
+    dtype: torch.dtype
+
+    @property
+    def row_bytes(self) -> int:
+        return int(np.prod(self.values.shape[1:])) * self.dtype.itemsize
+
+    def take(self, rows: np.ndarray, index: Tensor) -> Tensor:
+        """The values of `rows`, on the device of `index`, which holds the same numbers."""
+        if isinstance(self.values, Tensor):
+            return self.values.index_select(0, index).to(self.dtype)
+        taken = self.values.take(rows, axis=0).astype(_NUMPY_TYPE[self.dtype], copy=False)
+        return upload(np.asarray(taken), index.device)
+
+
+_NUMPY_TYPE = {torch.int64: np.int64, torch.float32: np.float32}
+
+
+def keyed(names: Names | None, argument: str) -> dict[str, str]:
+    """Batch keys, each with the name that it takes its values from."""
+    if names is None:
+        return {}
+    if isinstance(names, Mapping):
+        return dict(names)
+    if not isinstance(names, Iterable):
+        raise TypeError(
+            f"{argument} must be a name, a list of names or a dict, not {type(names).__name__}"
+        )
+    return {name: name for name in ([names] if isinstance(names, str) else names)}
+
+
+def encode_annotations(
+    store: CSRStore,
+    obs: dict[str, str],
+    obsm: dict[str, str],
+    categories: Mapping[str, Sequence[Any]] | None,
+    rows: np.ndarray | None,
+) -> tuple[dict[str, RowValues], dict[str, list[Any]]]:
+    """The values for each batch key, and the names behind the codes of those that are labels."""
+    if not isinstance(categories, Mapping | None):
+        raise TypeError(f"categories must be a dict of lists, not {type(categories).__name__}")
+    categories = categories or {}
+    if categories and not any(key in categories or name in categories for key, name in obs.items()):
+        raise KeyError(f"categories names {listing(categories)}, and obs has only {listing(obs)}")
+    arrays, found = {}, {}
+    for key, name in obs.items():
+        column = obs_column(store, name)
+        given = categories.get(key, categories.get(name))
+        if given is not None or not _is_number(column):
+            arrays[key], found[key] = encode_labels(column, given, rows)
+        else:
+            arrays[key] = _numbers(column)
+    for key, name in obsm.items():
+        if name not in store.obsm:
+            raise KeyError(f"obsm has no array {name!r}. Available: {listing(store.obsm, 50)}")
+        arrays[key] = store.obsm[name]
+    return {key: _row_values(key, array, store.device) for key, array in arrays.items()}, found
+
+
+def obs_column(store: CSRStore, name: str) -> pd.Series:
+    column = store._obs.column(name)
+    if len(column) != len(store):
+        raise ValueError(
+            f"obs has {len(column):,} rows and the store {len(store):,}: use store.take()"
+        )
+    return column
+
+
+def encode_labels(
+    column: pd.Series, given: Sequence[Any] | None = None, rows: np.ndarray | None = None
+) -> tuple[np.ndarray, list[Any]]:
+    """Codes, with -1 for missing, and their names: `given`, the column's own, or sorted."""
+    labels = pd.Categorical(column)
+    codes = np.array(labels.codes)
+    if given is None:
+        return codes, labels.categories.tolist()
+    if isinstance(given, str):
+        raise TypeError(f"categories for {column.name!r} must be a list of names, not one string")
+    names = pd.Index(list(given), dtype=object, tupleize_cols=False)
+    if not names.is_unique:
+        raise ValueError(
+            f"categories for {column.name!r} repeat {listing(names[names.duplicated()])}"
+        )
+    new_code = names.get_indexer(labels.categories.astype(object))
+    used = np.unique(codes if rows is None else codes[rows])
+    unknown = [labels.categories[code] for code in used if code >= 0 and new_code[code] < 0]
+    if unknown:
+        raise ValueError(
+            f"obs[{column.name!r}] has labels that are not in `categories`: {listing(unknown)}. "
+            f"Known: {listing(names, 50)}"
+        )
+    return np.append(new_code, -1).astype(np.int32)[codes], names.tolist()
+
+
+def _is_number(column: pd.Series) -> bool:
+    return column.dtype.kind in "biuf"
+
+
+def _numbers(column: pd.Series) -> np.ndarray:
+    """A missing float is NaN, and a missing integer or boolean is -1."""
+    if column.dtype.kind == "f":
+        return column.to_numpy(np.float32, copy=True, na_value=np.nan)
+    if column.dtype.kind == "u" and len(column) and column.fillna(0).max() >= 2**63:
+        raise ValueError(f"obs[{column.name!r}] has values too large for int64")
+    if isinstance(column.dtype, np.dtype):
+        return column.to_numpy(np.int64, copy=True)
+    numbers = column.astype("Int64")
+    if numbers.hasnans and (numbers == -1).any():
+        raise ValueError(
+            f"obs[{column.name!r}] has both missing values and -1, which stands for missing. "
+            "Fill them in, or make the column float."
+        )
+    return numbers.to_numpy(np.int64, copy=True, na_value=-1)
+
+
+def _row_values(key: str, array: np.ndarray, device: torch.device) -> RowValues:
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{key!r} holds {array.dtype} values, and a batch takes only numbers")
+    dtype = torch.float32 if array.dtype.kind == "f" else torch.int64
+    if device.type == "cpu":
+        return RowValues(array, dtype)
+    kept = array.dtype if array.dtype.kind == "i" else _NUMPY_TYPE[dtype]
+    return RowValues(torch.from_numpy(np.array(array, kept, order="C")).to(device), dtype)

@@ -1,0 +1,82 @@
+"""How an epoch's positions are cut into steps, and each step into one batch for each rank."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Batching:
+    batch_size: int
+    min_batch_size: int
+    drop_last: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    """From position `origin` on: `full_steps` of whole batches, then `tail_steps` that share
+    `tail_rows` evenly, the larger batches first. Batches are dealt to the ranks in turn."""
+
+    origin: int
+    batch_size: int
+    world_size: int
+    full_steps: int
+    tail_steps: int = 0
+    tail_rows: int = 0
+
+    @classmethod
+    def of(cls, length: int, origin: int, batching: Batching, world_size: int) -> Plan:
+        """The plan for positions `origin` to `length`, with as short a tail as will do."""
+        size, least = batching.batch_size, batching.min_batch_size
+        full, rest = divmod(length - origin, size * world_size)
+        if batching.drop_last or not rest:
+            return cls(origin, size, world_size, full)
+        # The last step lacks `deficit` rows, and each full step can spare `spare` of them.
+        deficit, spare = least * world_size - rest, (size - least) * world_size
+        if deficit > full * spare:
+            ranks = f" for each of {world_size} ranks" if world_size > 1 else ""
+            raise ValueError(
+                f"{length - origin:,} rows can't be cut into equally many batches of {least} to "
+                f"{size} rows{ranks}. Pass drop_last=True, or change batch_size or min_batch_size."
+            )
+        shared = -(-deficit // spare) if deficit > 0 else 0
+        return cls(
+            origin, size, world_size, full - shared, shared + 1, rest + shared * size * world_size
+        )
+
+    @property
+    def n_steps(self) -> int:
+        return self.full_steps + self.tail_steps
+
+    def position(self, step: int) -> int:
+        """How many positions all ranks have used before `step`."""
+        return int(self._start_of(step * self.world_size))
+
+    def step_at(self, position: int) -> int | None:
+        """The step that starts at `position`, if one does."""
+        step = bisect_left(range(self.n_steps), position, key=self.position)
+        return step if self.position(step) == position else None
+
+    def batches(self, steps: range, rank: int) -> tuple[np.ndarray, list[int]]:
+        """One rank's positions in `steps`, end to end, and the size of each batch."""
+        numbers = np.arange(steps.start, steps.stop, steps.step) * self.world_size + rank
+        starts = self._start_of(numbers)
+        sizes = self._start_of(numbers + 1) - starts
+        if self.world_size == 1 and steps.step == 1:
+            return np.arange(starts[0], starts[-1] + sizes[-1]), sizes.tolist()
+        shifts = np.repeat(starts - (np.cumsum(sizes) - sizes), sizes)
+        return shifts + np.arange(len(shifts)), sizes.tolist()
+
+    def _start_of(self, batch: Any) -> Any:
+        whole = np.minimum(batch, self.full_steps * self.world_size)
+        size, larger = divmod(self.tail_rows, max(1, self.tail_steps * self.world_size))
+        return (
+            self.origin
+            + whole * self.batch_size
+            + (batch - whole) * size
+            + np.minimum(batch - whole, larger)
+        )

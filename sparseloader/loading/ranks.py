@@ -1,0 +1,44 @@
+"""Which share of each step is this process's."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch.distributed as dist
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """The loader's `rank` and `world_size` arguments, completed from `torch.distributed`."""
+
+    rank: int | None
+    world_size: int | None
+    #: The process group's rank and size when this was sent to a worker, which has no group.
+    inherited: tuple[int, int] | None = None
+
+    def resolve(self) -> tuple[int, int]:
+        """Asked anew each time, since a loader may be built before the group is."""
+        group = _group() or self.inherited or (0, 1)
+        world_size = group[1] if self.world_size is None else self.world_size
+        rank = self.rank
+        if rank is None:
+            if world_size not in (1, group[1]):
+                raise ValueError(
+                    f"world_size is {world_size} and torch.distributed has {group[1]} "
+                    "rank(s), so pass rank= as well"
+                )
+            rank = 0 if world_size == 1 else group[0]
+        if rank >= world_size:
+            raise ValueError(f"rank {rank} is out of range for a world_size of {world_size}")
+        return rank, world_size
+
+    def for_another_process(self) -> Ranks:
+        return replace(self, inherited=_group() or self.inherited)
+
+
+def _group() -> tuple[int, int] | None:
+    return (
+        (dist.get_rank(), dist.get_world_size())
+        if dist.is_available() and dist.is_initialized()
+        else None
+    )
