@@ -20,6 +20,7 @@ from . import magnitudes
 from .builder import build_plain, drop_zeros
 from .capacity import require
 from .layout import Layout
+from .shard import Shard
 
 #: Entries in a block, unless a caller says otherwise. The portable kernels need 200 MB for one.
 BLOCK_NNZ = 1 << 22
@@ -39,6 +40,8 @@ class Block:
 class Matrix:
     layout: Layout
     form: Form = field(default_factory=Form)
+    #: Set where these rows are one rank's share of a larger matrix.
+    shard: Shard | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         # Bound kernels and buffers belong to this process.
@@ -58,6 +61,14 @@ class Matrix:
 
     def with_form(self, form: Form) -> Matrix:
         return replace(self, form=form)
+
+    def across_ranks(self, tensor: Tensor) -> Tensor:
+        """The sum of every shard's `tensor`; collective if this is a shard."""
+        return tensor if self.shard is None else self.shard.sum(tensor)
+
+    def from_all_ranks(self, item: Any) -> list[Any]:
+        """Every shard's `item`; collective if this is a shard."""
+        return [item] if self.shard is None else self.shard.collect(item)
 
     def blocks(
         self,
@@ -90,7 +101,9 @@ class Matrix:
         return self.form.take_rows(rows if isinstance(rows, slice) else upload(rows, self.device))
 
     def take(self, rows: np.ndarray) -> Matrix:
-        return Matrix(self.layout.take(rows), self.form_of(rows))
+        return Matrix(
+            self.layout.take(rows), self.form_of(rows), self.shard and self.shard.take(rows)
+        )
 
     def select_columns(self, columns: np.ndarray) -> Matrix:
         """The stored values of these columns are copied, and the form goes with them."""

@@ -36,7 +36,10 @@ class Stats:
 
 
 def stats(matrix: Matrix, axis: int, rows: np.ndarray | None = None) -> Stats:
-    """Statistics of the columns (`axis` 0) or rows (1), over all rows or only `rows`."""
+    """Statistics of the columns (`axis` 0) or rows (1), over all rows or only `rows`.
+
+    A column's statistics cover all shards.
+    """
     count, total, squares, nonzero = sums(matrix, axis, rows)
     mean = total / max(count, 1)
     spread = squares - total * mean
@@ -57,6 +60,8 @@ def sums(
     real = accumulator_type(matrix.device)
     middle = torch.zeros(size, dtype=real, device=matrix.device) if center is None else center
     stored = _over_stored(matrix, axis, rows, center, size)
+    if not axis:
+        stored, count = matrix.across_ranks(stored), sum(matrix.from_all_ranks(count))
     fill, absent = matrix.fill, count - stored[3]
     if fill is None or not axis:
         # Every absent entry of one sum has the same value.

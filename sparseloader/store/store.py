@@ -129,6 +129,12 @@ class CSRStore(Operators):
         return MappingProxyType(self._obsm)
 
     @property
+    def row_ids(self) -> np.ndarray:
+        """The rows' numbers in the whole matrix, of which a shard holds only some."""
+        shard = self._matrix.shard
+        return np.arange(len(self)) if shard is None else shard.row_ids.copy()
+
+    @property
     def indptr(self) -> Tensor:
         """int64 `[rows + 1]`: where each row's entries start. Kernels trust it, so don't write."""
         return self._plain("indptr").indptr
@@ -299,7 +305,7 @@ class CSRStore(Operators):
         if fit_rows is None:
             return None
         rows = host_rows(fit_rows, len(self))
-        if not len(rows):
+        if not len(rows) and self._matrix.shard is None:  # other shards may have some
             raise ValueError("fit_rows is empty, so there is nothing to fit statistics on")
         return rows
 
