@@ -1,0 +1,1 @@
+"""Benchmarks: workloads, fair baselines, timing and reports."""

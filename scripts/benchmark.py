@@ -1,0 +1,10 @@
+"""`sparseloader bench`, from a checkout that need not be installed."""
+
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+    from sparseloader.cli import main
+
+    main(["bench", *sys.argv[1:]])
