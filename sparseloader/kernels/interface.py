@@ -51,3 +51,15 @@ class Backend(Protocol):
         The result is `[4, columns or rows]`: the sums of ``y - center``, of its square, of
         ``y != 0`` and of 1. `center` has one value for each sum.
         """
+
+    # Products add to `out`. The matrix has between 1 and 2**31 entries, of the type of `out`:
+    # float32 or float64. On the CPU, a row of `dense` is a positive multiple of 64 bytes long.
+
+    def matmul(self, matrix: Csr, dense: Tensor, out: Tensor) -> None:
+        """``out += matrix @ dense``."""
+
+    def matmul_transposed(self, matrix: Csr, dense: Tensor, out: Tensor) -> None:
+        """``out += matrix.T @ dense``."""
+
+    def gram(self, matrix: Csr, out: Tensor) -> None:
+        """``out += matrix.T @ matrix``, on and above the diagonal. The rest of `out` is scratch."""

@@ -31,11 +31,11 @@ class Chain:
             if inputs[start].equals(theirs):
                 return steps[start:]
         for start in range(leading + 1):
-            unnamed = _is_unnamed(inputs[start]) or _is_unnamed(theirs)
+            unnamed = is_unnamed(inputs[start]) or is_unnamed(theirs)
             if unnamed and len(inputs[start]) == len(theirs):
                 return steps[start:]
         ours = inputs[leading]
-        if _is_unnamed(inputs[0]) or _is_unnamed(theirs):
+        if is_unnamed(inputs[0]) or is_unnamed(theirs):
             raise ValueError(
                 f"this view was made from {len(inputs[0]):,} columns and the other store has "
                 f"{len(theirs):,}. Without names on both sides they can't be matched."
@@ -46,5 +46,5 @@ class Chain:
         ]
 
 
-def _is_unnamed(columns: pd.Index) -> bool:
+def is_unnamed(columns: pd.Index) -> bool:
     return columns.dtype.kind in "iu" and columns.equals(pd.RangeIndex(len(columns)))

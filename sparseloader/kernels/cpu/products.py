@@ -1,13 +1,161 @@
-"""Not written yet."""
+"""Products of a sparse matrix with a dense one, and with itself.
+
+Every entry reads or updates one row of a table with a row for each column. The columns are cut
+into tiles whose part of the table stays in L2 while many sparse rows pass over it. One thread
+sums each output, in the order of the entries, so results are the same on any number of threads.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..csr import Csr
+from .compiler import claim, launch, threads_for
+from .intrinsics import LINE, advance, item_size, on_stack, prefetch
+from .numbers import inlined
+from .panels import MAX_LINES, collect, spread
+
+# A panel must fit the vector registers: 32 of a line each with AVX-512, else a quarter of that.
+_LINES = MAX_LINES if torch.backends.cpu.get_cpu_capability() == "AVX512" else MAX_LINES // 2
+_TILE_BYTES = 384 << 10
+#: Tiles are widened until a row has about this many entries in each, to pay for entering it.
+_SHORTEST_RUN = 24
+#: The most rows that pass over a tile together.
+_GROUP = 512
+_AHEAD = 2
 
 
-def gram() -> None:
-    raise NotImplementedError
+def matmul(matrix: Csr, dense: Tensor, out: Tensor) -> None:
+    n_threads = threads_for(matrix.nnz * dense.shape[1] * dense.itemsize)
+    n_groups = n_threads * max(2, _divide_up(matrix.n_rows, n_threads * _GROUP))
+    group = max(1, _divide_up(matrix.n_rows, n_groups))
+    tile = _divide_up(matrix.n_columns, _tiles(matrix, dense))
+    launch(_matmul, n_threads, *_source(matrix), dense, out, dense.shape[1], _LINES, tile, group)
 
 
-def matmul() -> None:
-    raise NotImplementedError
+def matmul_transposed(matrix: Csr, dense: Tensor, out: Tensor) -> None:
+    n_threads = threads_for(matrix.nnz * dense.shape[1] * dense.itemsize)
+    tile = _divide_up(matrix.n_columns, n_threads * _divide_up(_tiles(matrix, out), n_threads))
+    launch(_matmul_transposed, n_threads, *_source(matrix), dense, out, out.shape[1], _LINES, tile)
 
 
-def matmul_transposed() -> None:
-    raise NotImplementedError
+def gram(matrix: Csr, out: Tensor) -> None:
+    """Row `j` of the result stays in L1 while every sparse row that has column `j` adds to it."""
+    starts = matrix.indptr.new_zeros(matrix.n_columns + 2)
+    tails = matrix.indptr.new_empty(matrix.nnz, 2, dtype=torch.int32)
+    launch(_tails_by_column, 1, *_source(matrix), starts, tails)
+    n_threads = threads_for(matrix.nbytes)
+    launch(_gram, n_threads, matrix.indices, matrix.data, matrix.n_columns, starts, tails, out)
+
+
+def _source(matrix: Csr) -> tuple[Tensor, Tensor, Tensor, int, int]:
+    return matrix.indptr, matrix.indices, matrix.data, matrix.n_rows, matrix.n_columns
+
+
+def _tiles(matrix: Csr, table: Tensor) -> int:
+    panel_bytes = min(table.shape[1] * table.itemsize, _LINES * LINE)
+    wanted = _divide_up(matrix.n_columns * panel_bytes, _TILE_BYTES)
+    return max(1, min(wanted, matrix.nnz // max(1, matrix.n_rows * _SHORTEST_RUN)))
+
+
+def _divide_up(total: int, size: int) -> int:
+    return -(-total // size)
+
+
+@inlined
+def _prefetch_entries(indices: Any, values: Any, entry: int) -> None:
+    for k in range(2):
+        prefetch(advance(indices, entry + k * LINE // item_size(indices)))
+    for k in range(4):
+        prefetch(advance(values, entry + k * LINE // item_size(values)))
+
+
+@inlined
+def _matmul(
+    work: Any, indptr: Any, indices: Any, values: Any, n_rows: int, n_columns: int,
+    dense: Any, out: Any, width: int, most_lines: int, tile: int, group: int,
+) -> None:  # fmt: skip
+    cursors, lanes = on_stack(indptr, _GROUP), LINE // item_size(out)
+    first, last = claim(work, n_rows, group)
+    while first < last:
+        count = last - first
+        for offset in range(0, width, most_lines * lanes):
+            lines, table = min(most_lines, (width - offset) // lanes), advance(dense, offset)
+            for k in range(count):
+                cursors[k] = indptr[first + k]
+            for left in range(0, n_columns, tile):
+                for k in range(count):
+                    _prefetch_entries(indices, values, cursors[min(k + _AHEAD, count - 1)])
+                    panel, end = advance(out, (first + k) * width + offset), indptr[first + k + 1]
+                    cursors[k] = collect(
+                        panel, lines, table, width, indices, values, cursors[k], end, left + tile
+                    )
+        first, last = claim(work, n_rows, group)
+
+
+@inlined
+def _first_from(indices: Any, entry: int, end: int, column: int) -> int:
+    """The first of a row's entries whose column is at least `column`, found with no branch."""
+    count = end - entry
+    while count > 1:
+        half = count >> 1
+        entry += half * (indices[entry + half - 1] < column)
+        count -= half
+    return entry + (count > 0 and indices[entry] < column)
+
+
+@inlined
+def _matmul_transposed(
+    work: Any, indptr: Any, indices: Any, values: Any, n_rows: int, n_columns: int,
+    dense: Any, out: Any, width: int, most_lines: int, tile: int,
+) -> None:  # fmt: skip
+    cursors, lanes = on_stack(indptr, _GROUP), LINE // item_size(out)
+    left, right = claim(work, n_columns, tile)
+    while left < right:
+        for first in range(0, n_rows, _GROUP):
+            count = min(_GROUP, n_rows - first)
+            for k in range(count):  # in a loop of their own, the searches' cache misses overlap
+                cursors[k] = _first_from(indices, indptr[first + k], indptr[first + k + 1], left)
+            for offset in range(0, width, most_lines * lanes):
+                lines, table = min(most_lines, (width - offset) // lanes), advance(out, offset)
+                for k in range(count):
+                    _prefetch_entries(indices, values, cursors[min(k + _AHEAD, count - 1)])
+                    panel, end = advance(dense, (first + k) * width + offset), indptr[first + k + 1]
+                    spread(panel, lines, table, width, indices, values, cursors[k], end, right)
+        left, right = claim(work, n_columns, tile)
+
+
+@inlined
+def _tails_by_column(
+    work: Any, indptr: Any, indices: Any, values: Any, n_rows: int, n_columns: int,
+    starts: Any, tails: Any,
+) -> None:  # fmt: skip
+    """A counting sort. Column `j` gets ``tails[starts[j]:starts[j + 1]]``: (entry, row's end)."""
+    for entry in range(indptr[n_rows]):
+        starts[indices[entry] + 2] += 1
+    for column in range(n_columns):
+        starts[column + 2] += starts[column + 1]
+    for row in range(n_rows):
+        end = indptr[row + 1]
+        for entry in range(indptr[row], end):
+            at = starts[indices[entry] + 1]
+            starts[indices[entry] + 1] = at + 1
+            tails[2 * at], tails[2 * at + 1] = entry, end
+
+
+@inlined
+def _gram(
+    work: Any, indices: Any, values: Any, n_columns: int, starts: Any, tails: Any, out: Any
+) -> None:
+    column, _ = claim(work, n_columns, 1)
+    while column < n_columns:
+        sums, last = advance(out, column * n_columns), starts[column + 1]
+        for at in range(starts[column], last):
+            _prefetch_entries(indices, values, tails[2 * min(at + _AHEAD, last - 1)])
+            factor = values[tails[2 * at]]
+            for entry in range(tails[2 * at], tails[2 * at + 1]):
+                sums[indices[entry]] += factor * values[entry]
+        column, _ = claim(work, n_columns, 1)

@@ -1,13 +1,48 @@
-"""Not written yet."""
+"""Products through torch's sparse tensors, which on a GPU means cuSPARSE."""
+
+from __future__ import annotations
+
+import warnings
+
+import torch
+from torch import Tensor
+
+from ..csr import Csr, widen
+from .entries import rows_of_entries
+
+_DENSE_CELLS = 1 << 24
 
 
-def gram() -> None:
-    raise NotImplementedError
+def matmul(matrix: Csr, dense: Tensor, out: Tensor) -> None:
+    columns = widen(matrix.indices, torch.int32)
+    out.addmm_(_as_tensor(matrix.indptr, columns, matrix.data, matrix.n_columns), dense)
 
 
-def matmul() -> None:
-    raise NotImplementedError
+def matmul_transposed(matrix: Csr, dense: Tensor, out: Tensor) -> None:
+    out.addmm_(_transposed(matrix), dense)
 
 
-def matmul_transposed() -> None:
-    raise NotImplementedError
+def gram(matrix: Csr, out: Tensor) -> None:
+    rows, columns = rows_of_entries(matrix), widen(matrix.indices, torch.int64)
+    transposed, step = _transposed(matrix), max(1, _DENSE_CELLS // matrix.n_rows)
+    for left in range(0, matrix.n_columns, step):
+        width = min(step, matrix.n_columns - left)
+        dense = out.new_zeros(matrix.n_rows, width + 2)  # other columns land in the two margins
+        dense[rows, (columns - left + 1).clamp_(0, width + 1)] = matrix.data
+        out[:, left : left + width] += transposed @ dense[:, 1:-1]
+
+
+def _transposed(matrix: Csr) -> Tensor:
+    columns, order = torch.sort(widen(matrix.indices, torch.int32), stable=True)
+    edges = torch.arange(matrix.n_columns + 1, dtype=torch.int32, device=matrix.device)
+    rows = rows_of_entries(matrix)[order].int()
+    return _as_tensor(torch.searchsorted(columns, edges), rows, matrix.data[order], matrix.n_rows)
+
+
+def _as_tensor(indptr: Tensor, indices: Tensor, data: Tensor, n_columns: int) -> Tensor:
+    shape = (len(indptr) - 1, n_columns)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
+        return torch.sparse_csr_tensor(
+            indptr.int(), indices, data, shape, device=data.device, check_invariants=False
+        )

@@ -1,0 +1,20 @@
+"""Products, statistics and PCA of stores and views, and batched functions of dense tensors."""
+
+from .aggregation import aggregate
+from .decomposition import pca
+from .interpolation import interpolate
+from .products import matmul
+from .slices import map_slices
+from .statistics import column_stats, row_stats
+from .variability import highly_variable
+
+__all__ = [
+    "aggregate",
+    "column_stats",
+    "highly_variable",
+    "interpolate",
+    "map_slices",
+    "matmul",
+    "pca",
+    "row_stats",
+]

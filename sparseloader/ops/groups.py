@@ -1,0 +1,34 @@
+"""Labels of rows as group numbers, on which all ranks agree."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from torch import Tensor
+
+from ..store.store import CSRStore
+
+
+def group_codes(store: CSRStore, by: Any, name: str) -> tuple[np.ndarray, int]:
+    """Each row's group as int64, or -1 for a missing label, and the number of groups.
+
+    `by` is a column of `obs` or one label a row. Categories keep their order; other labels sort.
+    """
+    labels = store._obs.column(by) if isinstance(by, str) else by
+    if isinstance(labels, Tensor):
+        labels = labels.detach().cpu().numpy()
+    if np.shape(labels) != (len(store),):
+        raise ValueError(
+            f"{name} must name a column of obs or give one label for each of {len(store):,} rows, "
+            f"and this has shape {np.shape(labels)}"
+        )
+    ordered = isinstance(getattr(labels, "dtype", None), pd.CategoricalDtype)
+    local = pd.Categorical(labels)
+    first, *others = store._matrix.from_all_ranks(local.categories)
+    names = first.append([other for other in others if len(other)]).unique()
+    if others and not ordered:
+        names = pd.Categorical(names).categories
+    codes = np.append(names.get_indexer(local.categories), -1)[local.codes]
+    return codes.astype(np.int64), len(names)

@@ -1,0 +1,136 @@
+"""`highly_variable`: columns whose dispersion is high for their mean, as Seurat defines it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from ..kernels.csr import accumulator_type
+from ..kernels.form import Form
+from ..store.matrix import Matrix
+from ..store.store import CSRStore
+from .arguments import matrix_of, positive_int
+from .groups import group_codes
+
+_BINS = 20
+# A sum of squared deviations under this share of the sum of squares is rounding error.
+_CONSTANT = 1e-12
+
+
+def highly_variable(
+    logged: CSRStore, n_top: int, *, batch_key: Any = None, fit_rows: Any = None
+) -> Tensor:
+    """The most variable columns, as scanpy's `highly_variable_genes` picks them by default.
+
+    On a shard, every rank must call it, and gets the choice over all ranks' rows.
+
+    Parameters
+    ----------
+    logged
+        Normalised values after `log1p`: a view, or a store that holds such values.
+    n_top
+        How many columns to pick. Ties go to the lower number. Without `batch_key`, a constant
+        column is never picked, so fewer may come back.
+    batch_key
+        A column of `obs`, or one label a row. Columns are then picked within each batch, and
+        ranked by how many batches picked them, then by their mean score.
+    fit_rows
+        The rows that statistics are fitted on; by default all.
+
+    Returns
+    -------
+    Tensor
+        int64 `[n_top]`: column numbers in rising order, for `select_columns`.
+
+    Examples
+    --------
+    >>> counts = np.array([[2, 0, 1], [1, 6, 3], [3, 0, 2], [2, 2, 2]])
+    >>> sl.ops.highly_variable(sl.load(counts, device="cpu").log1p(), 1)
+    tensor([1])
+    """
+    matrix, n_top = matrix_of(logged, "highly_variable"), positive_int("n_top", n_top)
+    if matrix.fill is not None:
+        raise ValueError(
+            "highly_variable() takes logged values in which zeros are zeros: call it before scale()"
+        )
+    rows = logged._fit_rows(fit_rows)
+    if batch_key is None:
+        scores = _scores(*_unlogged_moments(matrix, rows)[1:])
+        ranking = np.argsort(-scores, kind="stable")[: np.count_nonzero(~np.isnan(scores))]
+    else:
+        ranking = _ranking_over_batches(
+            matrix, rows, *group_codes(logged, batch_key, "batch_key"), n_top
+        )
+    return torch.from_numpy(np.sort(ranking[:n_top])).to(matrix.device)
+
+
+def _ranking_over_batches(
+    matrix: Matrix, rows: np.ndarray | None, codes: np.ndarray, n_batches: int, n_top: int
+) -> np.ndarray:
+    rows = np.arange(len(codes)) if rows is None else rows
+    rows = rows[np.argsort(codes[rows], kind="stable")]
+    edges = np.searchsorted(codes[rows], np.arange(n_batches + 1))
+    votes, total, scored = np.zeros((3, matrix.shape[1]))
+    for start, stop in zip(edges[:-1], edges[1:], strict=True):  # noqa: RUF007
+        count, mean, variance = _unlogged_moments(matrix, rows[start:stop])
+        if not count:
+            continue
+        # A column that the batch lacks stays out of its bins, gets no vote, and scores 0.
+        present = mean != 0
+        scores = np.zeros(len(mean))
+        scores[present] = _scores(mean[present], variance[present])
+        defined = ~np.isnan(scores)
+        best = np.sort(scores[present & defined])[-n_top:]
+        if len(best):
+            votes += present & (scores >= best[0])
+        total += np.where(defined, scores, 0)
+        scored += defined
+    if not scored.any() and matrix.shape[1]:
+        raise ValueError("batch_key leaves no batch with two or more rows to compare")
+    with np.errstate(invalid="ignore"):
+        return np.lexsort((-total / scored, -votes))
+
+
+def _unlogged_moments(
+    matrix: Matrix, rows: np.ndarray | None
+) -> tuple[int, np.ndarray, np.ndarray]:
+    """The number of rows, and each column's mean and variance of ``expm1(y)``."""
+    real, n_columns = accumulator_type(matrix.device), matrix.shape[1]
+    ends_in_log = matrix.form.log1p and matrix.form.vectors.keys() <= {"r", "c"}
+    sums = torch.zeros(2 * n_columns + 1, dtype=real, device=matrix.device)
+    sums[-1] = matrix.shape[0] if rows is None else len(rows)
+    for block in matrix.blocks(rows):
+        if ends_in_log:
+            csr, form = block.csr, replace(block.form, log1p=False)
+        else:
+            csr, form = replace(block.csr, data=matrix.values(block, real).expm1()), Form()
+        sums[:-1] += matrix.backend.moments(csr, form, 0, None)[:2].reshape(-1)
+    on_host = matrix.across_ranks(sums).cpu().double().numpy()
+    count, (total, squares) = int(on_host[-1]), on_host[:-1].reshape(2, n_columns)
+    bad = np.flatnonzero(~np.isfinite(squares))
+    if len(bad):
+        raise ValueError(
+            f"highly_variable() takes finite, logged values, and undoing the log of column "
+            f"{bad[0]} gives NaN or infinity. Call normalize_total().log1p() on counts first."
+        )
+    mean = total / max(count, 1)
+    spread = squares - total * mean
+    return count, mean, np.where(spread > _CONSTANT * squares, spread, 0) / max(count - 1, 1)
+
+
+def _scores(mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    """The log dispersion as a z-score among columns of similar mean; NaN where there is none."""
+    if not len(mean):
+        return mean
+    with np.errstate(divide="ignore", invalid="ignore"):
+        dispersion = pd.Series(np.log(np.where(variance > 0, variance / mean, np.nan)))
+        bins = dispersion.groupby(pd.cut(np.log1p(mean), _BINS, labels=False))
+        center, deviation = bins.transform("mean"), bins.transform("std")
+    # A column alone in its bin scores 1.
+    alone = deviation.isna() & dispersion.notna()
+    return ((dispersion - center) / deviation).mask(alone, 1.0).to_numpy()
