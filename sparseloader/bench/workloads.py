@@ -16,6 +16,7 @@ from .synthetic import synthetic_counts
 
 _DEFAULT_BATCH_SIZES = (128, 1024)
 _SIZES = ("rows", "columns", "nnz_per_row")
+_KEYS = (*_SIZES, "batch_sizes")
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,11 +58,9 @@ def find_workload(name: str, scale: float = 1.0) -> Workload:
         config = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except ValueError as error:
         raise ValueError(f"{path} is not valid TOML: {error}") from None
-    unknown = config.keys() - {*_SIZES, "batch_sizes"}
+    unknown = config.keys() - set(_KEYS)
     if unknown:
-        raise ValueError(
-            f"{path} has unknown keys {listing(unknown)}. Known: {listing([*_SIZES, 'batch_sizes'])}"
-        )
+        raise ValueError(f"{path} has unknown keys {listing(unknown)}. Known: {listing(_KEYS)}")
     batch_sizes = config.get("batch_sizes", list(_DEFAULT_BATCH_SIZES))
     for key in _SIZES:
         if not _is_count(config.get(key)):

@@ -64,9 +64,8 @@ def bench(
     settings.workloads()  # a mistyped name fails now, not after the others have run
     report: dict[str, Any] = {**environment(target), "scale": scale, "results": []}
     console, hardware = Console(markup=False, highlight=False), report["hardware"]
-    console.print(
-        f"{hardware['gpu'] or hardware['cpu']}, {hardware['threads']} threads, {report['backend']} back end\n"
-    )
+    processor = hardware["gpu"] or hardware["cpu"]
+    console.print(f"{processor}, {hardware['threads']} threads, {report['backend']} back end\n")
     for name in suite or ["loader"]:
         for comparison in import_module(f"..bench.suites.{name}", __package__).run(settings):
             console.print(comparison.to_table())

@@ -10,7 +10,7 @@ from .unpack import unpack
 from .values import values
 
 NAME = "cpu"
-LAUNCH_BYTES = 0  # a batch made early would leave the cache before it is used
+LAUNCH_BYTES = 4 << 20  # batches made early must still be in the cache when they are used
 
 __all__ = [
     "gather",

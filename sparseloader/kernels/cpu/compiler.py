@@ -50,23 +50,20 @@ def threads_for(n_bytes: int) -> int:
 
 def launch(kernel: Any, n_threads: int, *arguments: Argument) -> None:
     """Run `kernel` on `n_threads` threads. Tensors must be contiguous and on the CPU."""
-    kinds: list[Any] = []
-    words: list[int | float] = []
-    for argument in arguments:
-        kind = type(argument)
-        if kind is int or kind is float:
-            kinds.append(kind)
-            words.append(argument)  # type: ignore[arg-type]
-        elif kind is torch.dtype:
-            kinds.append(argument)
-            words.append(0)
-        else:
-            kinds.append(argument.dtype)  # type: ignore[union-attr]
-            words.append(argument.data_ptr())  # type: ignore[union-attr]
-    entry, layout, block_type, _ = _specialise(kernel, tuple(kinds))
-    block = block_type()
-    layout.pack_into(block, 0, *words)
-    team.run(entry, block, n_threads)
+    prepare(kernel, *arguments)(n_threads, *map(word, arguments))
+
+
+def prepare(kernel: Any, *arguments: Argument) -> Callable[..., None]:
+    """``run(n_threads, *words)``, for arguments of these types, each given as its `word`."""
+    kinds = (a if isinstance(a, torch.dtype) else getattr(a, "dtype", type(a)) for a in arguments)
+    return _specialise(kernel, tuple(kinds))
+
+
+def word(argument: Argument) -> int | float:
+    """An argument as a kernel receives it."""
+    if isinstance(argument, Tensor):
+        return argument.data_ptr()
+    return 0 if isinstance(argument, torch.dtype) else argument
 
 
 # The block that threads share: the arguments, then the work counter on a cache line of its own.
@@ -79,19 +76,19 @@ def _entry(block: Any) -> None:
 
 
 @cache
-def _specialise(kernel: Any, kinds: tuple[Any, ...]) -> tuple[Any, struct.Struct, Any, Any]:
+def _specialise(kernel: Any, kinds: tuple[Any, ...]) -> Callable[..., None]:
     members = [_numba_type(kind) for kind in kinds]
     packed = types.Tuple([types.CPointer(types.int64), *members])
 
     @intrinsic
     def unpack(typing: Any, block: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            def word(at: int, member: Any) -> Any:
+            def slot(at: int, member: Any) -> Any:
                 pointer = builder.gep(args[0], [context.get_constant(types.int64, at)])
                 return builder.bitcast(pointer, context.get_value_type(member).as_pointer())
 
-            values = [builder.load(word(at, member)) for at, member in enumerate(members)]
-            work = word(len(members) + _PADDING, types.int64)
+            values = [builder.load(slot(at, member)) for at, member in enumerate(members)]
+            work = slot(len(members) + _PADDING, types.int64)
             return context.make_tuple(builder, packed, [work, *values])
 
         return packed(block), emit
@@ -108,7 +105,15 @@ def _specialise(kernel: Any, kinds: tuple[Any, ...]) -> tuple[Any, struct.Struct
     compiled = _with_disk_cache(function, types.void(types.CPointer(types.int64)))
     layout = struct.Struct("".join("d" if kind is float else "q" for kind in kinds))
     block_type = ctypes.c_int64 * (len(kinds) + 2 * _PADDING)
-    return team.Entry(compiled.address), layout, block_type, compiled
+    entry = team.Entry(compiled.address)
+
+    # `_owner` keeps the machine code alive.
+    def run(n_threads: int, *words: int | float, _owner: object = compiled) -> None:
+        block = block_type()
+        layout.pack_into(block, 0, *words)
+        team.run(entry, block, n_threads)
+
+    return run
 
 
 def _with_disk_cache(function: Callable[..., None], signature: Any) -> Any:
@@ -155,4 +160,6 @@ def _numba_type(kind: Any) -> Any:
     }
     if kind in special:
         return special[kind]
+    if not isinstance(kind, torch.dtype):
+        raise TypeError(f"a kernel takes tensors, ints and floats, not {kind}")
     return types.CPointer(getattr(types, str(kind).removeprefix("torch.")))

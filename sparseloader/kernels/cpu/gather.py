@@ -16,7 +16,7 @@ from torch import Tensor
 from ..csr import Csr
 from ..form import Form, Operands
 from ..interface import Gather
-from .compiler import claim, launch, threads_for
+from .compiler import claim, prepare, threads_for, word
 from .intrinsics import LINE, address, advance, fence, item_size, on_stack, prefetch, stream_line
 from .numbers import inlined
 from .transform import RUN, encode_run, prefetch_run, source_arguments
@@ -33,12 +33,14 @@ def gather(matrix: Csr, form: Form, dtype: torch.dtype, real: torch.dtype) -> Ga
     source = source_arguments(matrix, Operands.of(form, real), real)
     fill = form.fill()
     fixed = (*source, dtype if fill is None else fill.to(dtype), matrix.n_rows, matrix.n_columns)
+    kernel = prepare(_gather, *fixed, torch.int64, 0, 0, dtype, 0)
 
     def run(rows: Tensor, out: Tensor) -> None:
-        count, n_bytes = rows.shape[0], out.nbytes
+        count, n_bytes = rows.numel(), out.nbytes
         n_threads = threads_for(n_bytes)
         grain = max(1, count // (_CLAIMS_A_THREAD * n_threads))
-        launch(_gather, n_threads, *fixed, rows, count, grain, out, int(n_bytes >= STREAM_BYTES))
+        stream = n_bytes >= STREAM_BYTES
+        kernel(n_threads, *map(word, fixed), rows.data_ptr(), count, grain, out.data_ptr(), stream)
 
     return run
 
