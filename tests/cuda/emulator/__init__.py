@@ -1,0 +1,80 @@
+"""Runs the shipped `.cu` files on the CPU, under the shipped launchers.
+
+Inside ``with emulate(mode):`` the CUDA back end works on CPU tensors, and every store uses it.
+Each kernel is built with g++ when a launcher first asks for it.
+"""
+
+import weakref
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from unittest import mock
+
+import torch
+
+from sparseloader import kernels
+from sparseloader.kernels import cuda
+from sparseloader.kernels.cuda import runtime
+
+from .programs import SANITIZERS, KernelFault, Library, Sanitized
+
+__all__ = ["ORDERS", "SANITIZERS", "KernelFault", "emulate", "library"]
+
+#: The order in which blocks run, and threads between one wait and the next.
+ORDERS = {"forward": 0, "reverse": 1, "shuffled": 20}
+
+library = cache(Library)
+
+
+@contextmanager
+def emulate(mode, edit=None):
+    """Yields a list that gains `(kernel's name, blocks)` at each launch.
+
+    `mode` is one of `ORDERS` or `SANITIZERS`. ``edit(file, source)`` returns a changed copy of a
+    kernel's source, to plant a fault.
+    """
+    launches, tensors = [], _Tensors()
+    order = ORDERS.get(mode, ORDERS["shuffled"])
+
+    @cache
+    def load(file, name, device):
+        source = runtime.source(file) if edit is None else edit(file, runtime.source(file))
+        program = library(source, name) if mode in ORDERS else Sanitized(source, name, mode)
+        stack.callback(program.close)
+
+        def launch(blocks, shared_bytes, arguments):
+            assert len(arguments) == len(program.signature), f"{name} got {arguments}"
+            assert all(type(argument) is int for argument in arguments), arguments
+            sizes = [
+                tensors.bytes_at(argument) if kind == "p" and argument else 0
+                for kind, argument in zip(program.signature, arguments, strict=True)
+            ]
+            launches.append((name, blocks))
+            program.launch((blocks, runtime.THREADS, shared_bytes, order), arguments, sizes)
+
+        return launch
+
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(runtime, "load", load))
+        stack.enter_context(mock.patch.object(kernels, "backend_for", lambda device: cuda))
+        stack.enter_context(mock.patch.object(torch.Tensor, "data_ptr", lambda t: tensors.note(t)))
+        yield launches
+
+
+class _Tensors:
+    """The tensors whose addresses were taken. They aren't kept alive: that is a launcher's job."""
+
+    def __init__(self):
+        self._noted = {}
+
+    def note(self, tensor):
+        address = torch._C.TensorBase.data_ptr(tensor)
+        self._noted[address] = tensor.nbytes, weakref.ref(tensor.untyped_storage())
+        return address
+
+    def bytes_at(self, address):
+        if address not in self._noted:
+            raise KernelFault(f"the pointer {address:#x} is no tensor's data_ptr()")
+        size, storage = self._noted[address]
+        if storage() is None:
+            raise KernelFault(f"the pointer {address:#x} is to a tensor that has been freed")
+        return size
