@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,8 +28,22 @@ OUTPUT_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64, tor
 _SIGNED_TWIN = {torch.uint16: torch.int16, torch.uint32: torch.int32}
 
 
+class HoldsUnsigned:
+    """Lets an object with uint16 or uint32 tensors be unpickled, which torch alone can't do."""
+
+    def __getstate__(self) -> dict[str, tuple[Any, torch.dtype | None]]:
+        return {
+            name: (signed(value), value.dtype) if isinstance(value, Tensor) else (value, None)
+            for name, value in vars(self).items()
+        }
+
+    def __setstate__(self, state: dict[str, tuple[Any, torch.dtype | None]]) -> None:
+        for name, (value, dtype) in state.items():
+            vars(self)[name] = value if dtype is None else value.view(dtype)
+
+
 @dataclass(frozen=True, eq=False)
-class Csr:
+class Csr(HoldsUnsigned):
     """A canonical CSR matrix in contiguous tensors on one device.
 
     Whoever builds one guarantees what kernels then trust: `indptr` is int64, starts at 0, never
