@@ -8,6 +8,8 @@ import scipy.sparse as sp
 _BLOCK_NNZ = 1 << 22
 _POPULARITY_SKEW = 0.7
 _ROW_SPREAD = 0.4
+_MARKERS = 100
+_MARKER_RATE = 0.3
 
 
 def synthetic_counts(n_rows: int, n_columns: int, nnz_per_row: int, seed: int = 0) -> sp.csr_matrix:
@@ -42,3 +44,17 @@ def synthetic_counts(n_rows: int, n_columns: int, nnz_per_row: int, seed: int = 
     matrix = sp.csr_matrix((data, indices, indptr), (n_rows, n_columns))
     matrix.sum_duplicates()
     return matrix
+
+
+def labelled_counts(
+    n_rows: int, n_columns: int, nnz_per_row: int, n_labels: int, seed: int = 0
+) -> tuple[sp.csr_matrix, np.ndarray]:
+    """`synthetic_counts` with a label for each row, whose own few columns get a few more counts."""
+    rng = np.random.default_rng([seed, 1])
+    codes = rng.integers(n_labels, size=n_rows)
+    markers = rng.integers(n_columns, size=(n_labels, _MARKERS))
+    rows, which = np.nonzero(rng.random((n_rows, _MARKERS)) < _MARKER_RATE)
+    counts = rng.integers(1, 5, len(rows)).astype(np.float32)
+    extra = sp.csr_matrix((counts, (rows, markers[codes[rows], which])), (n_rows, n_columns))
+    names = np.array([f"type {code}" for code in range(n_labels)])
+    return synthetic_counts(n_rows, n_columns, nnz_per_row, seed) + extra, names[codes]
