@@ -7,12 +7,14 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..store.indexing import listing
 from ..store.matrix import Matrix
+from ..store.shard import Shard
 from ..store.store import CSRStore
-from .outputs import Dense, Output, Sparse
+from .outputs import Dense, Output, Ranked, Sparse
 
 
 def whole_number(name: str, value: Any, least: int | None = None, most: int | None = None) -> int:
@@ -38,7 +40,16 @@ def named_stores(given: Any) -> dict[str, CSRStore]:
     if len({len(store) for store in stores.values()}) > 1:
         counts = ", ".join(f"{key!r} has {len(store):,}" for key, store in stores.items())
         raise ValueError(f"the stores must have the same rows, and {counts}")
+    shards = [store._matrix.shard for store in stores.values()]
+    if not all(_same_rows(shards[0], shard) for shard in shards[1:]):
+        raise ValueError("the stores must have the same rows, and they are not the same shard")
     return stores
+
+
+def _same_rows(first: Shard | None, second: Shard | None) -> bool:
+    if first is None or second is None:
+        return first is second
+    return np.array_equal(first.row_ids, second.row_ids)
 
 
 def require_distinct_keys(keys: list[str]) -> None:
@@ -57,11 +68,17 @@ def choose_outputs(
         raise ValueError(f"output must be 'dense', 'csr' or 'ranked', not {output!r}")
     if max_length is not None and output != "ranked":
         raise ValueError("max_length is only for output='ranked'")
+    if max_length is None and output == "ranked":
+        raise ValueError("output='ranked' needs max_length, the number of entries to keep a row")
     chosen: dict[str, tuple[Matrix, Output]] = {}
     for key, store in stores.items():
         matrix = store._matrix
         matrix.check_output(dtype)
         if output != "dense":
             matrix.require_sparse(f"output={output!r}")
-        chosen[key] = (matrix, Dense(dtype) if output == "dense" else Sparse(dtype))
+        if max_length is not None:
+            length = whole_number("max_length", max_length, 1)
+            chosen[key] = matrix, Ranked.of(matrix, dtype, length)
+        else:
+            chosen[key] = matrix, Dense(dtype) if output == "dense" else Sparse(dtype)
     return chosen

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..kernels.memory import upload
 from ..store.indexing import listing
+from ..store.shard import Shard
 from ..store.store import CSRStore
 
 Names = str | Iterable[str] | Mapping[str, str]
@@ -59,26 +60,34 @@ def encode_annotations(
     obsm: dict[str, str],
     categories: Mapping[str, Sequence[Any]] | None,
     rows: np.ndarray | None,
+    device: torch.device,
+    shard: Shard | None,
 ) -> tuple[dict[str, RowValues], dict[str, list[Any]]]:
-    """The values for each batch key, and the names behind the codes of those that are labels."""
+    """The values for each batch key, and the names behind the codes of those that are labels.
+
+    The values are kept on `device`. With `shard`, the codes are the same on all its ranks.
+    """
     if not isinstance(categories, Mapping | None):
         raise TypeError(f"categories must be a dict of lists, not {type(categories).__name__}")
     categories = categories or {}
-    if categories and not any(key in categories or name in categories for key, name in obs.items()):
-        raise KeyError(f"categories names {listing(categories)}, and obs has only {listing(obs)}")
+    matched = any(key in categories or name in categories for key, name in obs.items())
     arrays, found = {}, {}
     for key, name in obs.items():
         column = obs_column(store, name)
         given = categories.get(key, categories.get(name))
-        if given is not None or not _is_number(column):
-            arrays[key], found[key] = encode_labels(column, given, rows)
-        else:
+        if given is None and _is_number(column):
             arrays[key] = _numbers(column)
+            continue
+        if categories and not matched:
+            raise KeyError(f"categories names {listing(categories)}, and obs only {listing(obs)}")
+        if given is None and shard and not isinstance(column.dtype, pd.CategoricalDtype):
+            given = names_on_all_ranks(shard, column)
+        arrays[key], found[key] = encode_labels(column, given, rows)
     for key, name in obsm.items():
         if name not in store.obsm:
             raise KeyError(f"obsm has no array {name!r}. Available: {listing(store.obsm, 50)}")
         arrays[key] = store.obsm[name]
-    return {key: _row_values(key, array, store.device) for key, array in arrays.items()}, found
+    return {key: _row_values(key, array, device) for key, array in arrays.items()}, found
 
 
 def obs_column(store: CSRStore, name: str) -> pd.Series:
@@ -114,6 +123,15 @@ def encode_labels(
             f"Known: {listing(names, 50)}"
         )
     return np.append(new_code, -1).astype(np.int32)[codes], names.tolist()
+
+
+def names_on_all_ranks(shard: Shard, column: pd.Series) -> list[Any]:
+    """The labels that any shard has, in the order that the whole would give them. Collective."""
+    own = pd.Categorical(column).categories.tolist()
+    lists = shard.collect(own)
+    if all(names == own for names in lists):
+        return own
+    return pd.Categorical([name for names in lists for name in names]).categories.tolist()
 
 
 def _is_number(column: pd.Series) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -20,12 +20,12 @@ from .arguments import choose_outputs, named_stores, require_distinct_keys, whol
 from .feed import Batch, Feed, Window
 from .labels import Names, encode_annotations, keyed
 from .order import Order
-from .plan import Batching, Plan
+from .plan import Batching, Plan, ShardPlan
 from .ranks import Ranks
 from .sampling import sampling_weights
-from .schedule import Pass, Schedule
+from .schedule import Pass, Place, Schedule
 from .shared_schedule import SharedSchedule
-from .state import Place
+from .shares import share_epochs
 
 
 class SparseLoader(IterableDataset[Batch]):
@@ -70,7 +70,8 @@ class SparseLoader(IterableDataset[Batch]):
         Shuffle runs of this many neighbouring rows, which a disk reads faster.
     rank, world_size
         By default those of `torch.distributed`. Every row goes to one rank, and all ranks make
-        equally many steps. ``world_size=1`` gives this process every row.
+        equally many steps. ``world_size=1`` gives this process every row. A shard is never
+        split again: its rows are spread over a number of steps that all ranks share.
 
     Attributes
     ----------
@@ -113,17 +114,15 @@ class SparseLoader(IterableDataset[Batch]):
     ) -> None:
         stores = named_stores(store)
         first = next(iter(stores.values()))
-        self._batching = Batching(
+        batching = Batching(
             whole_number("batch_size", batch_size, 1),
             whole_number("min_batch_size", min_batch_size, 1, batch_size),
             bool(drop_last),
         )
-        self._ranks = Ranks(
+        ranks = Ranks(
             None if rank is None else whole_number("rank", rank, 0),
             None if world_size is None else whole_number("world_size", world_size, 1),
         )
-        if rank is not None and world_size is not None:
-            self._ranks.resolve()
 
         chosen = None if rows is None else host_rows(rows, len(first))
         drawn = sampling_weights(first, weights, balance, chosen)
@@ -131,22 +130,33 @@ class SparseLoader(IterableDataset[Batch]):
             raise ValueError("weights and balance draw single rows, so block_size must be 1")
         length = len(first) if chosen is None else len(chosen)
         seed, block_size = whole_number("seed", seed), operator.index(block_size)
-        self._order = Order(length, bool(shuffle), seed, chosen, drawn, block_size)
+        order = Order(length, bool(shuffle), seed, chosen, drawn, block_size)
 
         obs, obsm = keyed(obs, "obs"), keyed(obsm, "obsm")
         require_distinct_keys([*stores, "index", *obs, *obsm])
-        labels, self.categories = encode_annotations(first, obs, obsm, categories, chosen)
         target = first.device if device is None else resolve_device(device)
-        self._feed = Feed(choose_outputs(stores, output, dtype, max_length), labels, target)
-        self._schedule = SharedSchedule(Schedule(length))
-        #: The pass that last made a batch in this process, unless the schedule has moved since.
-        self._cursor: Cursor | None = None
+        outputs = choose_outputs(stores, output, dtype, max_length)
+        shard = first._matrix.shard
+        labels, self.categories = encode_annotations(
+            first,
+            obs,
+            obsm,
+            categories,
+            chosen,
+            first.device if first.device.type == "cpu" else target,
+            None if ranks.world_size == 1 else shard,
+        )
+        self._feed, self._batch_size = Feed(outputs, labels, target), batching.batch_size
+        self._share = share_epochs(shard, order, batching, ranks)
+        self._schedule = SharedSchedule(Schedule(self._share.length))
+        #: How far this process's latest pass has come, unless the schedule has moved since.
+        self._progress: Cursor | Place | None = None
         #: In a worker, a loaded state that its next pass takes up.
         self._worker_resume: Place | None = None
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch, on each rank."""
-        return self._plan(0).n_steps
+        return self._share.n_steps
 
     @property
     def sampler(self) -> SparseLoader:
@@ -158,49 +168,49 @@ class SparseLoader(IterableDataset[Batch]):
         epoch = whole_number("epoch", epoch, 0)
         with self._schedule.edit() as schedule:
             schedule.set_epoch(epoch)
-        self._cursor = None
+        self._progress = None
 
     def state_dict(self) -> dict[str, Any]:
         """A small JSON-able dict of where the loader is, the same on every rank."""
-        with self._schedule.edit() as schedule:
-            place, workers = Place(schedule.epoch, schedule.start), schedule.workers
-        if self._cursor is not None and (workers is None or get_worker_info() is not None):
-            place = self._cursor.place
-        elif workers == "open":
-            raise RuntimeError(
-                "DataLoader workers are part of the way through this epoch, and only the "
-                "DataLoader knows how far. Checkpoint through torchdata's StatefulDataLoader."
-            )
-        elif workers == "complete":
-            place = Place(place.epoch - 1, self._order.length)
-        return state.write(place, self._fingerprint)
+        return state.write(self._place(), self._fingerprint)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the next pass continue from a `state_dict`, under any world size."""
-        place = state.read(state_dict, self._fingerprint, self._order.length)
-        self._cursor = None
-        if place.origin is None:
-            with self._schedule.edit() as schedule:
-                schedule.resume(place.epoch, place.position)
-        elif get_worker_info() is not None:
+        """Make the next pass continue from a `state_dict`; shards aside, under any world size."""
+        place = state.read(state_dict, self._fingerprint, self._share.length)
+        self._progress = None
+        if get_worker_info() is not None:
             self._worker_resume = place
-        else:
-            raise ValueError("this is one worker's state: load it through its StatefulDataLoader")
+            return
+        with self._schedule.edit() as schedule:
+            schedule.resume(*place)
 
     def __iter__(self) -> Iterator[Batch]:
         worker = get_worker_info()
         return self._own_pass() if worker is None else self._worker_pass(worker)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_ranks": self._ranks.for_another_process()}
+        return vars(self) | {"_share": self._share.for_another_process()}
+
+    def _place(self) -> Place:
+        progress = self._progress.place if isinstance(self._progress, Cursor) else self._progress
+        if progress is not None and get_worker_info() is not None:
+            return progress
+        with self._schedule.edit() as schedule:
+            if schedule.workers == "open":
+                raise RuntimeError(
+                    "DataLoader workers are part of the way through this epoch, and only the "
+                    "DataLoader knows how far. Checkpoint through torchdata's StatefulDataLoader."
+                )
+            if schedule.workers == "complete":
+                return Place(schedule.epoch - 1, schedule.length)
+            return progress or Place(schedule.epoch, schedule.start)
 
     def _own_pass(self) -> Iterator[Batch]:
-        rank, _ = self._ranks.resolve()
         with self._schedule.edit() as schedule:
+            self._share.plan_from(schedule.start)  # if there is no plan, no epoch is used up
             this = schedule.begin()
-        plan, step = self._plan_from(this.start)
-        self._cursor = Cursor(this, plan, range(step, plan.n_steps), self._order.length, False)
-        yield from self._run(self._cursor, rank)
+        self._progress = Place(this.epoch, this.start)
+        yield from self._run(this, None)
 
     def _worker_pass(self, worker: Any) -> Iterator[Batch]:
         """Workers take the steps in turn. They prefetch at once, so the pass is fixed here."""
@@ -209,76 +219,75 @@ class SparseLoader(IterableDataset[Batch]):
                 "this loader makes its batches on the GPU, where DataLoader workers aren't needed "
                 "and can't run. Use num_workers=0, or iterate the loader directly."
             )
-        resume, self._worker_resume = self._worker_resume, None
+        resumed, self._worker_resume = self._worker_resume, None
+        token, n_steps = worker.seed - worker.id, len(self)
         with self._schedule.edit() as schedule:
-            token, epoch = worker.seed - worker.id, None if resume is None else resume.epoch
-            this = schedule.join(token, worker.id, worker.num_workers, epoch)
-        if resume is None:
-            plan, step = self._plan_from(this.start)
-            step += worker.id
-        else:
-            plan, step = self._plan_from(resume.position, resume.origin or 0)
-        steps = range(step, plan.n_steps, worker.num_workers)
-        self._cursor = Cursor(this, plan, steps, self._order.length, True)
-        return self._run(self._cursor, self._ranks.resolve()[0])
+            crew = schedule.join(token, worker.id, worker.num_workers, n_steps, resumed)
+        if resumed is None and crew.this is not None:
+            self._progress = Place(crew.this.epoch, crew.this.start)
+            return self._run(crew.this, worker)
+        self._progress = resumed
+        return self._resumed_worker_pass(crew.serial, worker)
 
-    def _run(self, cursor: Cursor, rank: int) -> Iterator[Batch]:
-        # The cursor moves, and the epoch completes, before a batch is handed out: a training
-        # loop may stop after the last one without asking for more.
+    def _resumed_worker_pass(self, crew: int, worker: Any) -> Iterator[Batch]:
+        # StatefulDataLoader asks for no batch until every worker has its state.
+        with self._schedule.edit() as schedule:
+            this = schedule.pass_of(crew)
+        if this is None:
+            raise RuntimeError("workers take a state only through torchdata's StatefulDataLoader")
+        yield from self._run(this, worker)
+
+    def _run(self, this: Pass, worker: Any) -> Iterator[Batch]:
+        share, rank = self._share, self._share.rank
+        plan, first = share.plan_from(this.start)
+        steps, last = range(first, plan.n_steps), plan.n_steps - 1
+
         def complete() -> None:
             with self._schedule.edit() as schedule:
-                schedule.complete(cursor.this)
+                schedule.complete(this)
 
         def window(steps: range) -> Window:
-            positions, sizes = cursor.plan.batches(steps, rank)
-            return self._order(cursor.this.epoch, positions), sizes
+            positions, sizes = plan.batches(steps, rank)
+            return share.order(this.epoch, positions), sizes
 
-        steps, last = cursor.steps, cursor.plan.n_steps - 1
-        if cursor.plan.position(last + 1) <= cursor.this.start:  # nothing is left for anyone
+        if not steps:
             complete()
-        n_steps = len(steps)
-        with closing(
-            self._feed.batches(window, steps, self._batching.batch_size, cursor.in_worker)
-        ) as batches:
-            for done in range(1, n_steps + 1):
+            if worker is None:
+                self._progress = Place(this.epoch, share.length)
+        if worker is not None:
+            steps = steps[
+                (worker.id - this.first_worker) % worker.num_workers :: worker.num_workers
+            ]
+        cursor = Cursor(this.epoch, plan, share.length)
+        batches = self._feed.batches(window, steps, self._batch_size, worker is not None)
+        with closing(batches):
+            # The cursor moves, and the epoch completes, before a batch is handed out: a training
+            # loop may stop after the last one without asking for more.
+            for step in steps:
                 made = [next(batches)]
-                cursor.done, self._cursor = done, cursor
-                if done == n_steps and steps[-1] == last:
+                cursor.step, self._progress = step, cursor
+                if step == last:
                     complete()
                 yield made.pop()  # no name keeps it, so its memory is free once the user is done
-
-    def _plan(self, origin: int) -> Plan:
-        return Plan.of(self._order.length, origin, self._batching, self._ranks.resolve()[1])
-
-    def _plan_from(self, position: int, origin: int = 0) -> tuple[Plan, int]:
-        """A plan and its step that starts at `position`: the whole epoch's if it has one, so that
-        the same batches follow a checkpoint, and otherwise a new plan of what is left."""
-        with suppress(ValueError):  # what is left may have a plan where the whole has none
-            plan = self._plan(origin)
-            step = plan.step_at(position)
-            if step is not None:
-                return plan, step
-        return self._plan(position), 0
 
     @cached_property
     def _fingerprint(self) -> str:
         matrix, _ = next(iter(self._feed.matrices.values()))
-        return state.combine(state.data_fingerprint(matrix), self._order.fingerprint)
+        return self._share.fingerprint(matrix)
 
 
 @dataclass
 class Cursor:
-    """How far a pass has come: `done` of this process's `steps` have been handed out."""
+    """The latest step that a pass has handed out."""
 
-    this: Pass
-    plan: Plan
-    steps: range
+    epoch: int
+    plan: Plan | ShardPlan
     length: int
-    in_worker: bool
-    done: int = 0
+    step: int = 0
 
     @property
     def place(self) -> Place:
-        left = self.steps[self.done :]
-        position = self.plan.position(left[0]) if left else self.length
-        return Place(self.this.epoch, position, self.plan.origin if self.in_worker else None)
+        done = self.step + 1
+        return Place(
+            self.epoch, self.plan.position(done) if done < self.plan.n_steps else self.length
+        )

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.csr import widen
+from ..kernels.csr import Csr, accumulator_type, widen
 from ..kernels.memory import Recycler
 from ..store.exports import csr_tensor
+from ..store.matrix import Matrix
 from .staging import Staged
 
 # A batch that the user keeps holds on to the others of its launch.
@@ -31,9 +33,7 @@ class Dense:
     def batches(self, staged: Staged, sizes: list[int], memory: Recycler) -> Iterator[Tensor]:
         dtype, n_columns = self.dtype, staged.matrix.shape[1]
         gather, rows = staged.gather(dtype)
-        batch_bytes = max(1, max(sizes) * n_columns * dtype.itemsize)
-        together = min(max(1, staged.backend.LAUNCH_BYTES // batch_bytes), _MAX_BATCHES_A_LAUNCH)
-        launches = [sizes[start : start + together] for start in range(0, len(sizes), together)]
+        launches = _launches(staged, sizes, n_columns * dtype.itemsize)
         counts = list(map(sum, launches))
         for parts, count, chosen in zip(
             launches, counts, rows.split_with_sizes(counts), strict=True
@@ -54,14 +54,12 @@ class Sparse:
     def batches(self, staged: Staged, sizes: list[int], memory: Recycler) -> Iterator[Tensor]:
         csr, form = staged.read()
         values = staged.backend.values(csr, form, self.dtype, staged.matrix.real_type(self.dtype))
-        offsets = staged.offsets
-        for start, stop in pairwise(accumulate(sizes, initial=0)):
-            entries = slice(int(offsets[start]), int(offsets[stop]))
-            indptr = csr.indptr[start : stop + 1] - entries.start
-            indices = widen(csr.indices[entries], torch.int64)
-            yield csr_tensor(
-                indptr, indices, values[entries].clone(), (stop - start, csr.n_columns)
-            )
+        # torch warns about its first CSR tensor only, and silencing that costs more than a batch.
+        make = csr_tensor
+        for part in _parts(csr, values, staged.offsets, sizes):
+            indices, shape = widen(part.indices, torch.int64), (part.n_rows, part.n_columns)
+            yield make(part.indptr, indices, part.data.clone(), shape)
+            make = _csr_tensor
 
 
 class RankedBatch(NamedTuple):
@@ -78,6 +76,62 @@ class RankedBatch(NamedTuple):
     columns: Tensor
     values: Tensor
     mask: Tensor
+
+
+@dataclass(frozen=True)
+class Ranked:
+    dtype: torch.dtype
+    max_length: int
+    #: The type in which values are compared: rounding them to `dtype` first would make false ties.
+    exact: torch.dtype
+
+    @classmethod
+    def of(cls, matrix: Matrix, dtype: torch.dtype, max_length: int) -> Ranked:
+        stored = matrix.layout.value_type
+        large = stored.itemsize > 2 and not stored.is_floating_point
+        if large or torch.float64 in (dtype, matrix.value_type):
+            return cls(dtype, max_length, accumulator_type(matrix.device))
+        return cls(dtype, max_length, torch.float32)
+
+    def batches(self, staged: Staged, sizes: list[int], memory: Recycler) -> Iterator[RankedBatch]:
+        csr, form = staged.read()
+        values = staged.backend.values(csr, form, self.exact, staged.matrix.real_type(self.exact))
+        launches = _launches(staged, sizes, self.max_length * (9 + self.exact.itemsize))
+        blocks = _parts(csr, values, staged.offsets, list(map(sum, launches)))
+        for parts, block in zip(launches, blocks, strict=True):
+            made = [self._rank(staged, block, memory)]
+            if len(parts) > 1:
+                made = list(map(RankedBatch, *(separate(whole, parts) for whole in made[0])))[::-1]
+            while made:
+                yield made.pop()
+
+    def _rank(self, staged: Staged, block: Csr, memory: Recycler) -> RankedBatch:
+        shape = (block.n_rows, self.max_length)
+        columns, values = memory.empty(shape, torch.int64), memory.empty(shape, self.exact)
+        mask = memory.empty(shape, torch.uint8).view(torch.bool)
+        staged.backend.rank(block, columns, values, mask)
+        return RankedBatch(columns, values.to(self.dtype), mask)
+
+
+def _launches(staged: Staged, sizes: list[int], row_bytes: int) -> list[list[int]]:
+    """The sizes of the batches that each launch makes."""
+    fit = staged.backend.LAUNCH_BYTES // max(1, max(sizes) * row_bytes)
+    together = min(max(1, fit), _MAX_BATCHES_A_LAUNCH)
+    return [sizes[start : start + together] for start in range(0, len(sizes), together)]
+
+
+def _parts(csr: Csr, values: Tensor, offsets: np.ndarray, sizes: list[int]) -> Iterator[Csr]:
+    """Consecutive rows of `csr` with `values` for its data. Only their `indptr` is a copy."""
+    for start, stop in pairwise(accumulate(sizes, initial=0)):
+        first, last = int(offsets[start]), int(offsets[stop])
+        indptr = csr.indptr[start : stop + 1] - first
+        yield Csr(indptr, csr.indices[first:last], values[first:last], csr.n_columns)
+
+
+def _csr_tensor(indptr: Tensor, indices: Tensor, data: Tensor, shape: tuple[int, int]) -> Tensor:
+    return torch.sparse_csr_tensor(
+        indptr, indices, data, shape, device=data.device, check_invariants=False
+    )
 
 
 def separate(tensor: Tensor, sizes: list[int]) -> list[Tensor]:

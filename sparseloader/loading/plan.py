@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,9 +58,7 @@ class Plan:
         return int(self._start_of(step * self.world_size))
 
     def step_at(self, position: int) -> int | None:
-        """The step that starts at `position`, if one does."""
-        step = bisect_left(range(self.n_steps), position, key=self.position)
-        return step if self.position(step) == position else None
+        return _step_at(self, position)
 
     def batches(self, steps: range, rank: int) -> tuple[np.ndarray, list[int]]:
         """One rank's positions in `steps`, end to end, and the size of each batch."""
@@ -80,3 +79,49 @@ class Plan:
             + (batch - whole) * size
             + np.minimum(batch - whole, larger)
         )
+
+
+@dataclass(frozen=True)
+class ShardPlan:
+    """Each rank cuts `counts[rank]` positions of its own into `n_steps` batches: whole ones if
+    `whole_size` is given, and otherwise even ones that use them all."""
+
+    counts: tuple[int, ...]
+    n_steps: int
+    whole_size: int | None
+
+    @classmethod
+    def of(cls, counts: tuple[int, ...], batching: Batching) -> ShardPlan:
+        size, least = batching.batch_size, batching.min_batch_size
+        if batching.drop_last:
+            return cls(counts, min(counts) // size, size)
+        n_steps = -(-max(counts) // size)
+        if min(counts) < n_steps * least:
+            raise ValueError(
+                f"shards of {min(counts):,} and {max(counts):,} rows can't be cut into equally "
+                f"many batches of {least} to {size} rows. Pass drop_last=True, or change "
+                "batch_size or min_batch_size."
+            )
+        return cls(counts, n_steps, None)
+
+    def position(self, step: int) -> int:
+        """How many positions all ranks have used before `step`."""
+        ranks_with = Counter(self.counts)
+        return sum(n * self._own(count).position(step) for count, n in ranks_with.items())
+
+    def step_at(self, position: int) -> int | None:
+        return _step_at(self, position)
+
+    def batches(self, steps: range, rank: int) -> tuple[np.ndarray, list[int]]:
+        return self._own(self.counts[rank]).batches(steps, 0)
+
+    def _own(self, count: int) -> Plan:
+        if self.whole_size is None:
+            return Plan(0, 0, 1, 0, self.n_steps, count)
+        return Plan(0, self.whole_size, 1, self.n_steps)
+
+
+def _step_at(plan: Plan | ShardPlan, position: int) -> int | None:
+    """The step that starts at `position`, if one does."""
+    step = bisect_left(range(plan.n_steps), position, key=plan.position)
+    return step if plan.position(step) == position else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-import torch.distributed as dist
+from ..store.shard import process_group
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Ranks:
 
     def resolve(self) -> tuple[int, int]:
         """Asked anew each time, since a loader may be built before the group is."""
-        group = _group() or self.inherited or (0, 1)
+        group = process_group() or self.inherited or (0, 1)
         world_size = group[1] if self.world_size is None else self.world_size
         rank = self.rank
         if rank is None:
@@ -33,12 +33,4 @@ class Ranks:
         return rank, world_size
 
     def for_another_process(self) -> Ranks:
-        return replace(self, inherited=_group() or self.inherited)
-
-
-def _group() -> tuple[int, int] | None:
-    return (
-        (dist.get_rank(), dist.get_world_size())
-        if dist.is_available() and dist.is_initialized()
-        else None
-    )
+        return replace(self, inherited=process_group() or self.inherited)

@@ -46,7 +46,7 @@ class SharedSchedule:
             yield self._schedule
             return
         with FileLock(self._file.with_suffix(".lock")):
-            self._schedule = Schedule(**json.loads(self._file.read_text()))
+            self._schedule = _read(self._file)
             yield self._schedule
             _write(self._file, self._schedule)
 
@@ -63,7 +63,7 @@ class SharedSchedule:
                 _write(folder / "schedule.json", self._schedule)
                 self._file = folder / "schedule.json"
             else:
-                self._schedule = Schedule(**json.loads(self._file.read_text()))
+                self._schedule = _read(self._file)
 
     def _claim(self) -> None:
         if self._owner != os.getpid() and get_worker_info() is None:
@@ -79,6 +79,10 @@ class SharedSchedule:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _owner=state["_owner"] or os.getpid())
         _LIVE.add(self)
+
+
+def _read(file: Path) -> Schedule:
+    return Schedule.from_json(json.loads(file.read_text()))
 
 
 def _write(file: Path, schedule: Schedule) -> None:

@@ -4,31 +4,21 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from ..kernels.csr import widen
 from ..store.matrix import Matrix
+from .schedule import Place
 
 VERSION = 1
 _SAMPLED_ROWS = 1024
 
 
-class Place(NamedTuple):
-    """A place in the stream of batches: `position` rows of `epoch` have been handed out."""
-
-    epoch: int
-    position: int
-    #: Only from a DataLoader worker: the position at which its pass was planned. `position` is
-    #: then the start of that worker's own next step.
-    origin: int | None = None
-
-
 def write(place: Place, fingerprint: str) -> dict[str, Any]:
-    fields = {name: value for name, value in place._asdict().items() if value is not None}
-    return {"version": VERSION, **fields, "fingerprint": fingerprint}
+    return {"version": VERSION, **place._asdict(), "fingerprint": fingerprint}
 
 
 def read(state: Mapping[str, Any], fingerprint: str, length: int) -> Place:
@@ -45,14 +35,11 @@ def read(state: Mapping[str, Any], fingerprint: str, length: int) -> Place:
     if state["fingerprint"] != fingerprint:
         raise ValueError(
             "this state's fingerprint is not this loader's: the data, or one of shuffle, seed, "
-            "rows, weights, balance and block_size differs, or the number of shards."
+            "rows, weights, balance and block_size differs. Shards also need the same world "
+            "size, batch_size and drop_last."
         )
-    place = Place(state["epoch"], state["position"], state.get("origin"))
-    numbers = (place.epoch, place.position, place.origin or 0)
-    if (
-        any(type(n) is not int or n < 0 for n in numbers)
-        or not numbers[2] <= place.position <= length
-    ):
+    place = Place(state["epoch"], state["position"])
+    if any(type(n) is not int or n < 0 for n in place) or place.position > length:
         raise ValueError(f"this loader state is damaged: {place} in epochs of {length:,} rows")
     return place
 

@@ -1,0 +1,161 @@
+"""Dividing a store's rows into training, validation and test sets."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from ..store.annotations import Table
+from ..store.store import CSRStore
+from .arguments import whole_number
+from .labels import encode_labels, names_on_all_ranks, obs_column
+from .permutation import derive_key, permute
+
+_REFINEMENTS = 4
+
+
+def split(
+    store: CSRStore,
+    fractions: Sequence[float],
+    *,
+    stratify: Any = None,
+    groups: Any = None,
+    seed: int = 0,
+) -> tuple[np.ndarray, ...]:
+    """Divide a store's rows at random, for a loader's `rows` or a view's `fit_rows`.
+
+    Parameters
+    ----------
+    store
+        Only its length and `obs` are used.
+    fractions
+        Each part's share of the rows. They sum to 1.
+    stratify
+        An `obs` column's name, or one label for each row. Every part gets its share of each
+        label, to within one row.
+    groups
+        Likewise. Rows with the same label, such as a donor, stay in one part, and the shares are
+        as close as whole groups allow. On a shard this is collective, so that it holds over all
+        ranks. Here and for `stratify`, missing labels count as one more label.
+    seed
+        The same seed gives the same parts, on every machine.
+
+    Returns
+    -------
+    tuple of ndarray
+        For each fraction, rising int64 row numbers. Every row is in exactly one part.
+
+    Examples
+    --------
+    >>> store = sl.load(np.eye(8), obs={"donor": list("aabbccdd")})
+    >>> train, test = sl.split(store, [0.75, 0.25], groups="donor")
+    >>> len(train), store.obs["donor"].iloc[test].nunique()
+    (6, 1)
+    """
+    if not isinstance(store, CSRStore):
+        raise TypeError(f"split() takes a store from load(), not {type(store).__name__}")
+    shares, seed = _checked(fractions), whole_number("seed", seed)
+    wanted = np.flatnonzero(shares)
+    strata, n_strata = _codes(store, stratify, "stratify", across_ranks=groups is not None)
+    if groups is None:
+        parts = _by_rows(strata, shares[wanted], seed)
+    else:
+        members, n_groups = _codes(store, groups, "groups", across_ranks=True)
+        table = sp.csr_array((np.ones(len(store)), (members, strata)), (n_groups, n_strata))
+        first, *others = store._matrix.from_all_ranks(table)
+        parts = _by_groups(sum(others, first), shares[wanted], seed)[members]
+    parts = wanted[parts]
+    return tuple(np.flatnonzero(parts == part) for part in range(len(shares)))
+
+
+def _checked(fractions: Any) -> np.ndarray:
+    try:
+        shares = np.array(fractions, np.float64)
+    except (TypeError, ValueError):
+        shares = np.empty(())
+    if shares.ndim != 1:
+        raise TypeError(f"fractions must be a list such as [0.9, 0.1], not {fractions!r}")
+    if not (shares >= 0).all() or abs(shares.sum() - 1) > 1e-6:
+        raise ValueError(f"fractions can't be negative and must sum to 1, unlike {shares.tolist()}")
+    return shares / shares.sum()
+
+
+def _codes(store: CSRStore, labels: Any, name: str, across_ranks: bool) -> tuple[np.ndarray, int]:
+    """A code for each row, with 0 for a missing label, and how many codes there are."""
+    if labels is None:
+        return np.zeros(len(store), np.int64), 1
+    if isinstance(labels, str):
+        column = obs_column(store, labels)
+    else:
+        column = Table.of("obs", {name: labels}, len(store)).column(name)
+    shard = store._matrix.shard
+    given = names_on_all_ranks(shard, column) if shard and across_ranks else None
+    codes, names = encode_labels(column, given)
+    return codes.astype(np.int64) + 1, len(names) + 1
+
+
+def _shuffled(n: int, seed: int, purpose: str) -> np.ndarray:
+    return permute(np.arange(n), n, derive_key(seed, purpose))
+
+
+def _by_rows(strata: np.ndarray, shares: np.ndarray, seed: int) -> np.ndarray:
+    """Each row's part. A stratum's odd rows go to the parts that rounding has left shortest."""
+    sizes = np.bincount(strata)
+    exact = np.round(sizes[:, None] * shares, 6)
+    counts, owed = exact.astype(np.int64), np.zeros(len(shares))
+    for stratum in _shuffled(len(sizes), seed, "strata"):
+        fraction = exact[stratum] - counts[stratum]
+        owed += fraction
+        neediest = np.argsort(np.where(fraction > 0, -owed, np.inf), kind="stable")
+        chosen = neediest[: sizes[stratum] - counts[stratum].sum()]
+        counts[stratum, chosen] += 1
+        owed[chosen] -= 1
+    rows = _shuffled(len(strata), seed, "rows")
+    parts = np.empty(len(strata), np.int64)
+    parts[rows[np.argsort(strata[rows], kind="stable")]] = np.repeat(
+        np.tile(np.arange(len(shares)), len(sizes)), counts.ravel()
+    )
+    return parts
+
+
+def _by_groups(table: sp.csr_array, shares: np.ndarray, seed: int) -> np.ndarray:
+    """Each group's part, from its rows in each stratum: `table` is `[groups, strata]`.
+
+    In random order, each group goes where it adds least to the chi-squared distance from the
+    exact shares. Then groups move while that helps, but never out of a part that they alone fill.
+    """
+    sizes = table.sum(axis=1)
+    present = np.flatnonzero(sizes)
+    if len(present) < len(shares):
+        raise ValueError(f"{len(present)} group(s) can't fill {len(shares)} parts")
+    order = present[_shuffled(len(present), seed, "groups")]
+    targets = shares[:, None] * table.sum(axis=0)
+    held, n_groups = np.zeros_like(targets), np.zeros(len(shares), np.int64)
+    parts = np.full(len(sizes), -1)
+
+    def move(group: int, to: int | None = None) -> bool:
+        entries = slice(table.indptr[group], table.indptr[group + 1])
+        strata, rows, old = table.indices[entries], table.data[entries], parts[group]
+        if old >= 0:
+            held[old, strata] -= rows
+            n_groups[old] -= 1
+        if to is None:
+            cost = (rows * (2 * held[:, strata] + rows) / targets[:, strata]).sum(axis=1).round(9)
+            to = old if old >= 0 and cost[old] == cost.min() else cost.argmin()
+        held[to, strata] += rows
+        n_groups[to] += 1
+        parts[group] = to
+        return bool(to != old)
+
+    for group in order:
+        move(group)
+    for part in np.flatnonzero(n_groups == 0):
+        spare = order[n_groups[parts[order]] > 1]
+        move(spare[sizes[spare].argmin()], part)
+    for _ in range(_REFINEMENTS):
+        if not sum(move(group) for group in order if n_groups[parts[group]] > 1):
+            break
+    return parts
