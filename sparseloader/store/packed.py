@@ -14,6 +14,8 @@ from torch import Tensor
 from .. import kernels
 from ..errors import FormatError
 from ..kernels.csr import VALUE_TYPES, Csr, index_type
+from ..kernels.form import Form
+from ..kernels.interface import Gather
 from ..kernels.memory import empty, upload
 from ..kernels.packed import PackedRows
 from .capacity import require
@@ -126,6 +128,14 @@ class Packed(Layout):
         chosen = upload(np.ascontiguousarray(rows), device)
         kernels.backend_for(device).unpack(self.packed, chosen, out)
         return out
+
+    def gather(self, form: Form, dtype: torch.dtype, real: torch.dtype) -> Gather | None:
+        """A gather that decodes as it goes, where the back end has one. It spares the sort."""
+        if kernels.backend_for(self.device).NAME != "cpu":
+            return None
+        from ..kernels.cpu.gather_packed import gather_packed
+
+        return gather_packed(self.packed, form, dtype, real)
 
     def moved(self, move: Callable[[Tensor], Tensor]) -> Self:
         indptr, word_offsets, words, columns = map(move, self.arrays().values())

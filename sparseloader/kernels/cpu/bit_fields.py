@@ -16,21 +16,21 @@ from .numbers import inlined
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
 
-def vector(bits: int, lanes: int) -> ir.VectorType:
+def _vector(bits: int, lanes: int) -> ir.VectorType:
     return ir.VectorType(ir.IntType(bits), lanes)
 
 
-def splat(builder: Any, scalar: Any, kind: ir.VectorType) -> Any:
+def _splat(builder: Any, scalar: Any, kind: ir.VectorType) -> Any:
     """An int64, cut to the element type of `kind`, in every lane."""
     first = builder.insert_element(kind(None), builder.trunc(scalar, kind.element), _I32(0))
-    return builder.shuffle_vector(first, first, vector(32, kind.count)(None))
+    return builder.shuffle_vector(first, first, _vector(32, kind.count)(None))
 
 
-def load(builder: Any, pointer: Any, kind: Any) -> Any:
+def _load(builder: Any, pointer: Any, kind: Any) -> Any:
     return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=1)
 
 
-def store(builder: Any, value: Any, pointer: Any) -> None:
+def _store(builder: Any, value: Any, pointer: Any) -> None:
     builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=1)
 
 
@@ -47,21 +47,21 @@ def _spread(typing: Any, target: Any, source: Any, width: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         to, origin, width = args[0], builder.bitcast(args[1], _I8.as_pointer()), args[2]
         bits, held = 64, 64 // final_bits
-        lanes = vector(bits, BLOCK // held)(None)
+        lanes = _vector(bits, BLOCK // held)(None)
         for lane in range(BLOCK // held):
             bit = builder.mul(width, _I64(lane * held))
-            chunk = load(builder, builder.gep(origin, [builder.lshr(bit, _I64(3))]), _I64)
+            chunk = _load(builder, builder.gep(origin, [builder.lshr(bit, _I64(3))]), _I64)
             chunk = builder.lshr(chunk, builder.and_(bit, _I64(7)))
             lanes = builder.insert_element(lanes, chunk, _I32(lane))
         while held > 1:
             kind, bits, held = lanes.type, bits // 2, held // 2
             half = builder.mul(width, _I64(held))
-            mask = splat(builder, builder.sub(builder.shl(_I64(1), half), _I64(1)), kind)
-            upper = builder.and_(builder.lshr(lanes, splat(builder, half, kind)), mask)
+            mask = _splat(builder, builder.sub(builder.shl(_I64(1), half), _I64(1)), kind)
+            upper = builder.and_(builder.lshr(lanes, _splat(builder, half, kind)), mask)
             lanes = builder.or_(builder.and_(lanes, mask), builder.shl(upper, kind(bits)))
-            lanes = builder.bitcast(lanes, vector(bits, BLOCK // held))
-        kind = vector(target.dtype.bitwidth, BLOCK)
-        store(builder, builder.add(builder.zext(lanes, kind), kind(1)), to)
+            lanes = builder.bitcast(lanes, _vector(bits, BLOCK // held))
+        kind = _vector(target.dtype.bitwidth, BLOCK)
+        _store(builder, builder.add(builder.zext(lanes, kind), kind(1)), to)
 
     return types.void(target, source, types.int64), emit
 
@@ -71,16 +71,24 @@ def accumulate(typing: Any, block: Any, start: Any) -> Any:
     """Replace a block by `start` plus its running sums, in its own type. Returns the last."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        kind = vector(block.dtype.bitwidth, BLOCK)
-        sums = load(builder, args[0], kind)
+        kind = _vector(block.dtype.bitwidth, BLOCK)
+        sums = _load(builder, args[0], kind)
         for step in (1, 2, 4, 8, 16):
-            earlier = vector(32, BLOCK)([BLOCK + lane - step for lane in range(BLOCK)])
+            earlier = _vector(32, BLOCK)([BLOCK + lane - step for lane in range(BLOCK)])
             sums = builder.add(sums, builder.shuffle_vector(kind(None), sums, earlier))
-        store(builder, builder.add(sums, splat(builder, args[1], kind)), args[0])
+        _store(builder, builder.add(sums, _splat(builder, args[1], kind)), args[0])
         total = builder.extract_element(sums, _I32(BLOCK - 1))
         return builder.add(args[1], builder.zext(total, _I64))
 
     return types.int64(block, types.int64), emit
+
+
+@intrinsic
+def cast_like(typing: Any, model: Any, pointer: Any) -> Any:
+    """`pointer` under the type of the pointer `model`."""
+    return model(model, pointer), lambda _, builder, __, args: builder.bitcast(
+        args[1], args[0].type
+    )
 
 
 @intrinsic
@@ -89,6 +97,11 @@ def bit_length(typing: Any, word: Any) -> Any:
         return builder.sub(_I64(64), builder.ctlz(args[0], cgutils.false_bit))
 
     return types.int64(types.uint64), emit
+
+
+@intrinsic
+def count_bits(typing: Any, word: Any) -> Any:
+    return types.int64(types.uint64), lambda _, builder, __, args: builder.ctpop(args[0])
 
 
 @inlined

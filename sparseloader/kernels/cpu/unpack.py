@@ -1,86 +1,127 @@
 """Packed rows into canonical CSR arrays.
 
-Blocks are decoded with vectors, a run of them at a time, into buffers on the stack. Renumbered
-rows then need sorting by column, which takes no comparisons: each value is dropped into a dense
-line at its column, and the line's non-zeros are collected in order. The line is in the stored
-type, so for counts it fits the first-level cache.
+Blocks are decoded with vectors. Renumbered rows then need sorting by column, which takes no
+comparisons and no branches: mark each column in a bitmap, and an entry's place is the number of
+marks before its own.
 """
 
 from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
+from numba import int64, uint64
 from torch import Tensor
 
 from ..csr import Csr
 from ..packed import BITS_OF_SIZE, BLOCK, PackedRows
-from .bit_fields import accumulate, header_words, read_fields, widths_of, words_for
-from .compaction import STEP, compact
+from .bit_fields import accumulate, count_bits, header_words, read_fields, widths_of, words_for
 from .compiler import claim, launch, threads_for
-from .intrinsics import address, advance, fetch_add, on_stack, prefetch
+from .intrinsics import address, advance, fetch_add, prefetch
 from .numbers import inlined
 from .transform import prefetch_run
 
-_RUN = 16 * BLOCK
 _CLAIMS_A_THREAD = 16
 _PREFETCHED_WORDS = 1024  # the hardware follows a longer row by itself
+_PADDING = 2 * BLOCK  # after a thread's scratch: a whole last block, and a cache line of its own
 
 
 def unpack(packed: PackedRows, rows: Tensor, out: Csr) -> None:
     """Decode `rows`, which are in range, into `out`, whose `indptr` already fits their lengths."""
     if not out.nnz:
         return
-    size, count = out.data.itemsize, rows.shape[0]
-    bits = BITS_OF_SIZE[size]
+    count, data = rows.shape[0], out.data.view(BITS_OF_SIZE[out.data.itemsize])
     n_threads = threads_for(16 * out.nnz)  # an entry takes about as long as copying 16 bytes
     grain = max(1, count // (_CLAIMS_A_THREAD * n_threads))
     columns = packed.columns if packed.is_renumbered else out.indices.dtype
-    stride = (packed.columns.shape[0] // STEP + 2) * STEP
-    lines = torch.zeros(n_threads * stride * size, dtype=torch.uint8).view(bits)
+    room = int(np.diff(out.indptr.numpy()).max()) + _PADDING
+    scratch = (out.indices.new_empty(n_threads * room), data.new_empty(n_threads * room), room)
     launch(
         _unpack, n_threads,
-        packed.word_offsets, packed.words, packed.words.shape[0], columns,
-        rows, count, grain, lines, stride, torch.zeros(1, dtype=torch.int64),
-        out.indptr, out.indices, out.data.view(bits),
+        packed.word_offsets, packed.words, packed.words.shape[0], columns, packed.columns.shape[0],
+        rows, count, grain, *scratch, out.indptr.new_zeros(1), out.indptr, out.indices, data,
     )  # fmt: skip
 
 
 @inlined
+def prefetch_row(word_offsets: Any, words: Any, row: int) -> None:
+    start = word_offsets[row]
+    prefetch_run(words, start, min(word_offsets[row + 1], start + _PREFETCHED_WORDS))
+
+
+@inlined
+def open_row(words: Any, at: int, length: int) -> tuple[Any, int, int]:
+    """A cursor at the start of the row at word `at`: its widths, next word and last rank."""
+    return advance(words, at), at + header_words(length), -1
+
+
+@inlined
+def decode(
+    words: Any, n_words: int, cursor: Any, first: int, count: int, ranks: Any, values: Any
+) -> tuple[Any, int, int]:
+    """The next `count` entries of a row, after `first` of them. Returns the new cursor.
+
+    `first` is a multiple of the block size, and `ranks` and `values` are written in whole blocks.
+    """
+    header, at, rank = cursor
+    for k in range(0, count, BLOCK):
+        n = min(BLOCK, count - k)
+        gap_width, value_width = widths_of(header, (first + k) // BLOCK)
+        read_fields(advance(ranks, k), words, at, n_words, n, gap_width)
+        rank = accumulate(advance(ranks, k), rank)
+        at += words_for(n, gap_width)
+        read_fields(advance(values, k), words, at, n_words, n, value_width)
+        at += words_for(n, value_width)
+    return header, at, rank
+
+
+@inlined
+def _sort(
+    ranks: Any, values: Any, length: int, columns: Any, marks: Any, before: Any,
+    indices: Any, data: Any,
+) -> None:  # fmt: skip
+    """Write a decoded row in the order of its columns. `marks` is zero before and after."""
+    one = uint64(1)
+    for k in range(length):
+        column = uint64(columns[ranks[k]])
+        ranks[k] = column
+        marks[column >> uint64(6)] |= one << (column & uint64(63))
+    total = 0
+    for w in range(len(marks)):
+        before[w] = total
+        total += count_bits(marks[w])
+    for k in range(length):
+        column = uint64(ranks[k])
+        word, bit = column >> uint64(6), column & uint64(63)
+        place = int64(before[word]) + count_bits(marks[word] & ((one << bit) - one))
+        indices[place], data[place] = column, values[k]
+    for w in range(len(marks)):
+        marks[w] = 0
+
+
+@inlined
 def _unpack(
-    work: Any, word_offsets: Any, words: Any, n_words: int, columns: Any,
-    rows: Any, count: int, grain: int, lines: Any, stride: int, lines_taken: Any,
+    work: Any, word_offsets: Any, words: Any, n_words: int, columns: Any, n_ranked: int,
+    rows: Any, count: int, grain: int, all_ranks: Any, all_values: Any, room: int, taken: Any,
     indptr: Any, indices: Any, data: Any,
 ) -> None:  # fmt: skip
-    ranks, values = on_stack(indices, _RUN), on_stack(data, _RUN)
-    line = advance(lines, stride * fetch_add(lines_taken, 1))
+    mine = fetch_add(taken, room)
+    ranks, values = advance(all_ranks, mine), advance(all_values, mine)
+    marks = np.zeros(n_ranked // 64 + 1, np.uint64)
+    before = np.empty(len(marks), np.uint32)
     first, last = claim(work, count, grain)
     while first < last:
         for slot in range(first, last):
             prefetch(advance(word_offsets, rows[min(slot + 3, count - 1)]))
-            ahead = advance(word_offsets, rows[min(slot + 1, count - 1)])
-            prefetch_run(words, ahead[0], min(ahead[1], ahead[0] + _PREFETCHED_WORDS))
-
-            start, end, at = indptr[slot], indptr[slot + 1], word_offsets[rows[slot]]
-            header, rank, block = advance(words, at), -1, 0
-            at += header_words(end - start)
-            for entry in range(start, end, _RUN):
-                run = min(_RUN, end - entry)
-                for k in range(0, run, BLOCK):
-                    n = min(BLOCK, run - k)
-                    gap_width, value_width = widths_of(header, block)
-                    read_fields(advance(ranks, k), words, at, n_words, n, gap_width)
-                    rank = accumulate(advance(ranks, k), rank)
-                    at += words_for(n, gap_width)
-                    read_fields(advance(values, k), words, at, n_words, n, value_width)
-                    at += words_for(n, value_width)
-                    block += 1
-                if address(columns):
-                    for k in range(run):
-                        line[columns[ranks[k]]] = values[k]
-                else:
-                    for k in range(run):
-                        indices[entry + k], data[entry + k] = ranks[k], values[k]
-            if address(columns):
-                compact(line, indices, data, start, end, indptr[last])
+            prefetch_row(word_offsets, words, rows[min(slot + 1, count - 1)])
+            start, length = indptr[slot], indptr[slot + 1] - indptr[slot]
+            to_indices, to_data = advance(indices, start), advance(data, start)
+            cursor = open_row(words, word_offsets[rows[slot]], length)
+            decode(words, n_words, cursor, 0, length, ranks, values)
+            if not address(columns):
+                for k in range(length):
+                    to_indices[k], to_data[k] = ranks[k], values[k]
+            elif length:
+                _sort(ranks, values, length, columns, marks, before, to_indices, to_data)
         first, last = claim(work, count, grain)
