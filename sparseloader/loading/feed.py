@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain, starmap
 from typing import Any
 
 import numpy as np
 import torch
 
+from ..kernels.cpu import team
 from ..kernels.cuda import runtime
 from ..kernels.memory import Recycler, upload
 from ..store.matrix import Matrix
+from .background import one_ahead
 from .labels import RowValues
 from .outputs import Dense, Output, separate
-from .staging import Staged
+from .staging import Holder, Stager
 
 Batch = dict[str, Any]
 #: Row numbers end to end, and the size of each batch.
@@ -25,9 +28,8 @@ Window = tuple[np.ndarray, list[int]]
 _WINDOW_ROWS = 1 << 16
 _WINDOW_BATCHES = 256
 _WINDOW_LABEL_BYTES = 16 << 20
-#: Entries in a window whose rows are copied. The CPU's should still be in the cache when used.
-_WINDOW_NNZ = {"cpu": 1 << 20}
-_DEVICE_WINDOW_NNZ = 1 << 24
+#: Entries in a window that comes from disk or host memory. Up to three are held at once.
+_FETCHED_NNZ = 1 << 24
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,37 +65,61 @@ class Feed:
         """How many batches to prepare at a time."""
         label_bytes = sum(values.row_bytes for values in self.labels.values())
         rows = min(_WINDOW_ROWS, _WINDOW_LABEL_BYTES // max(1, label_bytes))
-        for matrix, output in self.matrices.values():
-            if not isinstance(output, Dense):
-                budget = _WINDOW_NNZ.get(self.device.type, _DEVICE_WINDOW_NNZ)
-                rows = min(rows, budget * matrix.shape[0] // max(1, matrix.layout.nnz))
+        for stager in self._stagers.values():
+            if stager.fetches:
+                layout = stager.matrix.layout
+                rows = min(rows, _FETCHED_NNZ * layout.n_rows // max(1, layout.nnz))
         return min(max(1, rows // batch_size), _WINDOW_BATCHES)
 
     def _from_windows(
         self, windows: Iterable[Window], in_worker: bool
     ) -> Generator[Batch, None, None]:
-        keys = [*self.matrices, "index", *self.labels]
-        for rows, sizes in windows:
-            index = upload(rows, self.device)
-            columns: list[Iterable[Any]] = []
-            for key, (matrix, output) in self.matrices.items():
-                memory = _SharedMemory(self.device) if in_worker else self._memory[key][0]
-                columns.append(
-                    output.batches(Staged(matrix, rows, index, self._memory[key][1]), sizes, memory)
-                )
-            # Kernels read `index`, so the user gets a copy.
-            for values in (index.clone(), *(v.take(rows, index) for v in self.labels.values())):
-                parts = separate(values, sizes)
-                # Sending one part to another process would move the memory of them all.
-                columns.append(map(torch.clone, parts) if in_worker else parts)
-            named = list(zip(keys, map(iter, columns), strict=True))
-            for _ in sizes:
-                yield {key: next(column) for key, column in named}
+        with closing(self._fetch_all(windows)) as fetched:
+            for (rows, sizes), holders in fetched:
+                index = upload(rows, self.device)
+                columns = {
+                    key: self._matrix_batches(key, holder, index, sizes, in_worker)
+                    for key, holder in holders.items()
+                }
+                labels = {key: values.take(rows, index) for key, values in self.labels.items()}
+                # Kernels read `index`, so the user gets a copy.
+                for key, values in {"index": index.clone(), **labels}.items():
+                    parts = separate(values, sizes)
+                    # Sending one part to another process would move the memory of them all.
+                    columns[key] = map(torch.clone, parts) if in_worker else iter(parts)
+                named = list(columns.items())
+                for _ in sizes:
+                    yield {key: next(column) for key, column in named}
+                del holders, columns, named  # so that the next fetch can reuse their memory
+
+    def _fetch_all(
+        self, windows: Iterable[Window]
+    ) -> Generator[tuple[Window, dict[str, Holder]], None, None]:
+        def fetch(window: Window) -> tuple[Window, dict[str, Holder]]:
+            return window, {key: stager.fetch(window[0]) for key, stager in self._stagers.items()}
+
+        far = [stager.matrix.device.type for stager in self._stagers.values() if stager.fetches]
+        if set(far) != {"cpu"}:  # nothing to fetch, or from a GPU, on whose stream it must stay
+            return (fetch(window) for window in windows)
+        # Where the CPU also makes the batches and trains, its other cores are taken.
+        return one_ahead(fetch, windows, team.work_alone if self.device.type == "cpu" else None)
+
+    def _matrix_batches(
+        self, key: str, holder: Holder, index: torch.Tensor, sizes: list[int], in_worker: bool
+    ) -> Iterator[Any]:
+        output = self.matrices[key][1]
+        memory = _SharedMemory(self.device) if in_worker else self._memory[key]
+        dense = output.dtype if isinstance(output, Dense) else None
+        groups = self._stagers[key].stage(holder, index, sizes, dense)
+        return chain.from_iterable(starmap(partial(output.batches, memory=memory), groups))
 
     @cached_property
-    def _memory(self) -> dict[str, tuple[Recycler, Recycler]]:
-        """For each matrix, memory for its batches and for its windows."""
-        return {key: (Recycler(self.device), Recycler(self.device)) for key in self.matrices}
+    def _stagers(self) -> dict[str, Stager]:
+        return {key: Stager(matrix, self.device) for key, (matrix, _) in self.matrices.items()}
+
+    @cached_property
+    def _memory(self) -> dict[str, Recycler]:
+        return {key: Recycler(self.device) for key in self.matrices}
 
 
 class _SharedMemory(Recycler):

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from .. import kernels
 from ..kernels.csr import Csr
+from ..kernels.form import Form
+from ..kernels.interface import Gather
 from ..kernels.memory import empty, upload
 from .capacity import require
 
@@ -35,6 +37,7 @@ class Layout(ABC):
     value_type: torch.dtype
     #: The whole matrix, where kernels can read it in place.
     csr: Csr | None = None
+    on_disk = False
 
     @property
     @abstractmethod
@@ -50,8 +53,19 @@ class Layout(ABC):
         """These rows as plain arrays, which may share the layout's memory."""
 
     @abstractmethod
-    def moved(self, move: Callable[[Tensor], Tensor]) -> Self:
+    def moved(self, move: Callable[[Tensor], Tensor]) -> Layout:
         """The layout with `move`, a copy to another device, applied to each array."""
+
+    def gather(self, form: Form, dtype: torch.dtype, real: torch.dtype) -> Gather | None:
+        """A gather straight from this layout, or None if rows must be `read` first."""
+        if self.csr is None:
+            return None
+        return kernels.backend_for(self.device).gather(self.csr, form, dtype, real)
+
+    @property
+    def loader_device(self) -> torch.device:
+        """Where a loader makes its batches unless it is told otherwise."""
+        return self.device
 
     def lengths(self, rows: np.ndarray) -> np.ndarray:
         return self.offsets[rows + 1] - self.offsets[rows]

@@ -185,20 +185,18 @@ class Matrix:
                 f"{magnitudes.limit_of(dtype):.6g}. Ask for a wider type, or scale them down first."
             )
 
-    def gather(self, dtype: torch.dtype) -> Gather:
-        """The checked and bound gather of a layout that kernels read in place."""
-        gather = self._gathers.get(dtype)
-        if gather is None:
+    def gather(self, dtype: torch.dtype) -> Gather | None:
+        """The layout's own gather, if it has one, once `dtype` has been checked."""
+        if dtype not in self._gathers:
             self.check_output(dtype)
-            assert self.layout.csr is not None
-            gather = self.backend.gather(self.layout.csr, self.form, dtype, self.real_type(dtype))
+            gather = self.layout.gather(self.form, dtype, self.real_type(dtype))
             if self.device.type == "cuda":  # its operands may next be used on another stream
                 torch.cuda.current_stream(self.device).synchronize()
             self._gathers[dtype] = gather
-        return gather
+        return self._gathers[dtype]
 
     @cached_property
-    def _gathers(self) -> dict[torch.dtype, Gather]:
+    def _gathers(self) -> dict[torch.dtype, Gather | None]:
         return {}
 
     def is_within(self, limit: float) -> bool:

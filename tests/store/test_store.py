@@ -44,11 +44,13 @@ def test_describes_itself(store, device, backend):
 
 
 ROWS = [
-    3, -1, np.int16(7), np.array(4), slice(None), slice(3, 100), slice(None, None, -3), slice(5, 5), ...,
-    [], [4, 4, -20, 19], range(2, 9, 3), MASK, MASK.tolist(), np.zeros(20, bool), np.array([3, 1], np.uint8),
-    np.array([3, 1], np.uint64), np.arange(20)[::-2], np.array([[1, 2], [3, 4]]), np.array([5, 2], ">i4"),
-    pd.Series([5, 2], index=[9, 8]), pd.Series(MASK), pd.Index([1, 0]), np.broadcast_to(np.int64(2), 3),
-]  # fmt: skip
+    *(3, -1, np.int16(7), np.array(4)),
+    *(slice(None), slice(3, 100), slice(None, None, -3), slice(5, 5), ...),
+    *([], [4, 4, -20, 19], range(2, 9, 3), MASK, MASK.tolist(), np.zeros(20, bool)),
+    *(np.array([3, 1], dtype) for dtype in ("u1", "u8", ">i4")),
+    *(np.arange(20)[::-2], np.array([[1, 2], [3, 4]]), np.broadcast_to(np.int64(2), 3)),
+    *(pd.Series([5, 2], index=[9, 8]), pd.Series(MASK), pd.Index([1, 0])),
+]
 
 
 @pytest.mark.parametrize("rows", ROWS, ids=lambda rows: type(rows).__name__)
@@ -308,7 +310,7 @@ def test_what_cannot_fit_is_refused_before_allocating(store, monkeypatch):
 def test_a_dense_result_of_terabytes_is_refused(device):
     if capacity.free_bytes(device) is None:
         pytest.skip("this system doesn't tell its free memory")
-    with pytest.raises(MemoryError, match="4.00 TB"):
+    with pytest.raises(MemoryError, match=r"4\.00 TB"):
         sl.load(sp.csr_matrix((10**6, 10**6)), device=device)[:]
 
 

@@ -45,7 +45,7 @@ def claim(work: Any, total: int, grain: int) -> tuple[int, int]:
 
 def threads_for(n_bytes: int) -> int:
     """How many threads a job that touches this much memory should run on."""
-    return torch.get_num_threads() if n_bytes >= _PARALLEL_BYTES else 1
+    return team.size() if n_bytes >= _PARALLEL_BYTES else 1
 
 
 def launch(kernel: Any, n_threads: int, *arguments: Argument) -> None:

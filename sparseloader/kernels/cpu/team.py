@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 from typing import Any
@@ -56,6 +57,23 @@ def _after_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
+
+
+class _ThisThread(threading.local):
+    alone = False
+
+
+_this_thread = _ThisThread()
+
+
+def size() -> int:
+    """How many threads the calling thread's kernels may use."""
+    return 1 if _this_thread.alone else torch.get_num_threads()
+
+
+def work_alone() -> None:
+    """Keep the calling thread's kernels to itself: a second team would fight the first for cores."""
+    _this_thread.alone = True
 
 
 def run(entry: Any, argument: Any, n_threads: int) -> None:
