@@ -13,9 +13,9 @@ from sparseloader.kernels.csr import OUTPUT_TYPES, VALUE_TYPES, Csr
 from sparseloader.kernels.cuda import launchers, runtime
 from sparseloader.kernels.form import Form
 from tests.cuda import exercises
-from tests.cuda.emulator import emulate
+from tests.cuda.emulator import KernelFault, emulate
 from tests.cuda.exercises import take
-from tests.cuda.exercises.gather import as_csr, awkward, check, full_form, gather_guarded
+from tests.cuda.exercises.gather import as_csr, awkward, check, full_form, gather_guarded, reference
 
 pytestmark = pytest.mark.emulated
 
@@ -56,13 +56,12 @@ def test_tile_edges(launches, dtype):
             assert launches[-1][1] == len(ROWS) * tiles
 
 
-def test_search_at_every_row_length(launches, monkeypatch):
+def test_search_at_every_row_length(launches):
     """Small tiles put boundaries all over rows whose lengths need none, one or two rounds."""
-    monkeypatch.setattr(launchers, "TILE_BYTES", 1024)
     rng = np.random.default_rng(0)
     lengths = [*range(60, 70), *range(95, 99), 1023, 1024, 1025, *range(2047, 2051), 2081, 2500]
     dense = np.stack([rng.permutation(2501) < length for length in lengths])
-    check(sp.csr_matrix(dense.astype(np.uint8)), Form(), range(len(lengths)))
+    check(sp.csr_matrix(dense.astype(np.uint8)), Form(), range(len(lengths)), tile_bytes=1024)
 
 
 @pytest.mark.parametrize("n_columns", [65_536, 65_537, 150_001])
@@ -188,7 +187,7 @@ def test_take_of_each_size(launches, dtype):
     ("rows", "out"),
     [
         (torch.tensor([0, 1], dtype=torch.int32), torch.empty(2, 5)),
-        (torch.tensor([[0], [1]]), torch.empty(2, 5)),
+        (torch.tensor([[0, 1], [1, 0]]), torch.empty(2, 5)),
         (torch.arange(4)[::2], torch.empty(2, 5)),
         (torch.arange(2, device="meta"), torch.empty(2, 5)),
         (torch.arange(2), torch.empty(2, 5, dtype=torch.float16)),
@@ -200,6 +199,34 @@ def test_take_of_each_size(launches, dtype):
 def test_the_launcher_refuses_what_the_kernel_would_misread(one_order, rows, out):
     run = cuda.gather(as_csr(awkward(5)), Form(), torch.float32, torch.float32)
     with pytest.raises(ValueError, match="contiguous"):
+        run(rows, out)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"rows": torch.tensor([0], dtype=torch.int32)},
+        {"out_offsets": torch.tensor([0])},
+        {"out": torch.empty(2, dtype=torch.uint8)},
+        {"array": torch.ones(4)[::2]},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_take_refuses_what_the_kernel_would_misread(one_order, change):
+    offsets, rows = torch.tensor([0, 2]), torch.tensor([0])
+    arguments = {"array": torch.ones(2), "out_offsets": offsets, "out": torch.empty(2)}
+    with pytest.raises(ValueError, match=r"take needs|strided"):
+        cuda.take(**{"offsets": offsets, "rows": rows} | arguments | change)
+
+
+def test_the_launcher_keeps_its_operands_alive(one_order):
+    """The emulator refuses a pointer into a freed tensor, which the second half shows."""
+    x, rows, out = awkward(5), torch.tensor([2]), torch.empty(1, 5)
+    run = cuda.gather(as_csr(x), full_form(*x.shape), torch.float32, torch.float32)
+    run(rows, out)
+    np.testing.assert_allclose(out, reference(x, full_form(*x.shape), [2]), atol=1e-5)
+    run.__defaults__ = (None,)
+    with pytest.raises(KernelFault, match="freed"):
         run(rows, out)
 
 

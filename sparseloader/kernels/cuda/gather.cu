@@ -109,7 +109,7 @@ gather(const int64* __restrict__ indptr, const Index* __restrict__ indices,
       tile[column - left] = Encode<Out>::from(x);
       continue;
     }
-    Real y = (flags & BINARIZE ? Real(1) : Real(x)) * before_log;
+    Real y = (flags & BINARIZE ? Real(1) : Encode<Real>::from(x)) * before_log;
     if (c) y *= c[column];
     if (flags & LOG1P) y = log_one_plus(y);
     y *= after_log;

@@ -34,54 +34,68 @@ C_TYPE = {
 _WORD_OF_SIZE = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "long long"}
 
 
-def gather(matrix: Csr, form: Form, dtype: torch.dtype, real: torch.dtype) -> Gather:
+def gather(
+    matrix: Csr, form: Form, dtype: torch.dtype, real: torch.dtype, tile_bytes: int = TILE_BYTES
+) -> Gather:
     device, n_columns = matrix.device, matrix.n_columns
     types = ", ".join(C_TYPE[t] for t in (matrix.indices.dtype, matrix.data.dtype, dtype, real))
     kernel = runtime.load("gather.cu", f"gather<{types}>", device)
 
     # Tiles of equal size, in whole vectors.
     row_vectors = max(1, -(-n_columns * dtype.itemsize // _VECTOR_BYTES))
-    tile_vectors = -(-row_vectors // -(-row_vectors * _VECTOR_BYTES // TILE_BYTES))
+    tile_vectors = -(-row_vectors // -(-row_vectors * _VECTOR_BYTES // tile_bytes))
     tiles = -(-row_vectors // tile_vectors)
     tile_columns = tile_vectors * _VECTOR_BYTES // dtype.itemsize
     shared_bytes = (tile_vectors + 1) * _VECTOR_BYTES
     max_rows = runtime.MAX_BLOCKS // tiles
 
     operands, fill = Operands.of(form, real), form.fill()
+    fill = None if fill is None else fill.to(dtype).contiguous()
     arrays = (matrix.indptr, matrix.indices, matrix.data)
-    factors = (
-        operands.r,
-        operands.c,
-        operands.s,
-        operands.affine,
-        None if fill is None else fill.to(dtype),
-    )
+    factors = (operands.r, operands.c, operands.s, operands.affine, fill)
     sizes = (matrix.n_rows, n_columns, tile_columns)
-    fixed = (*pointers(device, *arrays), operands.flags, *pointers(device, *factors), *sizes)
+    fixed = runtime.prepared(
+        (*pointers(device, *arrays), operands.flags, *pointers(device, *factors), *sizes)
+    )
 
     # `_owners` keeps alive the memory that `fixed` points into.
     def run(rows: Tensor, out: Tensor, _owners: object = (arrays, factors)) -> None:
-        count = rows.shape[0]
-        if rows.dtype != torch.int64 or out.dtype != dtype or out.shape != (count, n_columns):
+        count = rows.numel()
+        if not (  # spelled out, since this runs for every batch
+            rows.dtype is torch.int64
+            and out.dtype is dtype
+            and out.shape == (count, n_columns)
+            and rows.device == device == out.device
+            and rows.is_contiguous()
+            and out.is_contiguous()
+        ):
             raise ValueError(
-                f"gather needs int64 rows and a {dtype} output of {count} x {n_columns}"
+                f"gather needs int64 rows and a {dtype} output of {count} x {n_columns}, "
+                f"both contiguous and on {device}"
             )
-        if count > max_rows:
-            for part in zip(rows.split(max_rows), out.split(max_rows), strict=True):
-                run(*part)
-        elif count and n_columns:  # CuPy would turn a grid of 0 into 1
-            kernel(count * tiles, shared_bytes, fixed + pointers(device, rows, out))
+        if not n_columns:
+            return
+        while count > max_rows:
+            kernel(max_rows * tiles, shared_bytes, (*fixed, rows.data_ptr(), out.data_ptr()))
+            rows, out, count = rows.view(-1)[max_rows:], out[max_rows:], count - max_rows
+        if count:  # CuPy would turn a grid of 0 into 1
+            kernel(count * tiles, shared_bytes, (*fixed, rows.data_ptr(), out.data_ptr()))
 
     return run
 
 
 def take(offsets: Tensor, array: Tensor, rows: Tensor, out_offsets: Tensor, out: Tensor) -> None:
+    count = rows.shape[0]
+    if {offsets.dtype, rows.dtype, out_offsets.dtype} != {torch.int64}:
+        raise ValueError("take needs int64 rows and offsets")
+    if out.itemsize != array.itemsize or out_offsets.shape != (count + 1,):
+        raise ValueError(f"take needs an output of {array.dtype}, with {count + 1} offsets")
     if not out.numel():
         return
     kernel = runtime.load("take.cu", f"take<{_WORD_OF_SIZE[array.itemsize]}>", array.device)
-    for start in range(0, len(rows), runtime.MAX_BLOCKS):
-        part = rows[start : start + runtime.MAX_BLOCKS]
-        kernel(len(part), 0, pointers(array.device, offsets, array, part, out_offsets[start:], out))
+    for start in range(0, count, runtime.MAX_BLOCKS):
+        arguments = pointers(array.device, offsets, array, rows[start:], out_offsets[start:], out)
+        kernel(min(runtime.MAX_BLOCKS, count - start), 0, arguments)
 
 
 def pointers(device: torch.device, *tensors: Tensor | None) -> tuple[int, ...]:

@@ -32,12 +32,52 @@ __device__ __forceinline__ float number(Float16 x) {
   return __uint_as_float(bits | (x.bits & 0x8000u) << 16);
 }
 
+// CuPy compiles with -ftz=true, under which a conversion between float and double turns float's
+// subnormals into zero. They are whole multiples of 2^-149, and these two convert them as such.
+template <typename T>
+__device__ __forceinline__ float to_float(T x) {
+  return float(x);
+}
+
+__device__ __forceinline__ float to_float(double x) {
+  if (!(fabs(x) < 0x1p-126)) return float(x);
+  const unsigned sign = __double_as_longlong(x) < 0 ? 0x80000000u : 0;
+  return __uint_as_float(sign | unsigned(rint(fabs(x) * 0x1p149)));
+}
+
+template <typename T>
+__device__ __forceinline__ double to_double(T x) {
+  return double(x);
+}
+
+__device__ __forceinline__ double to_double(float x) {
+  const unsigned bits = __float_as_uint(x);
+  if (bits & 0x7F800000u) return double(x);
+  return double(bits & 0x007FFFFFu) * (bits >> 31 ? -0x1p-149 : 0x1p-149);
+}
+
 // Encode<Out>::from(x) rounds to nearest, ties to even; to 16 bits by way of float, as torch does.
 template <typename Out>
 struct Encode {
   template <typename T>
   static __device__ __forceinline__ Out from(T x) {
     return Out(x);
+  }
+};
+
+template <>
+struct Encode<float> {
+  template <typename T>
+  static __device__ __forceinline__ float from(T x) {
+    return to_float(x);
+  }
+};
+
+template <>
+struct Encode<double> {
+  template <typename T>
+  static __device__ __forceinline__ double from(T x) {
+    return to_double(x);
   }
 };
 
@@ -62,7 +102,7 @@ template <>
 struct Encode<BFloat16> {
   template <typename T>
   static __device__ __forceinline__ BFloat16 from(T x) {
-    const unsigned bits = __float_as_uint(float(x));
+    const unsigned bits = __float_as_uint(to_float(x));
     if ((bits & 0x7FFFFFFFu) > 0x7F800000u) return {0x7FC0};
     return {(unsigned short)((bits + 0x7FFFu + (bits >> 16 & 1)) >> 16)};
   }

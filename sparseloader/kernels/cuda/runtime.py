@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from functools import cache
-from importlib import resources
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,8 +16,11 @@ OPTIONS = ("--std=c++17",)
 
 
 def source(file: str) -> str:
-    """A kernel file with its includes in place, so that CuPy's disk cache sees all of it."""
-    text = resources.files(__package__).joinpath(file).read_text(encoding="utf-8")
+    """A kernel file with its includes in place, so that CuPy's disk cache sees all of it.
+
+    A relative path starts from this folder.
+    """
+    text = Path(__file__).parent.joinpath(file).read_text(encoding="utf-8")
     return re.sub(r'^#include "(.+)"$', lambda line: source(line[1]), text, flags=re.MULTILINE)
 
 
@@ -32,10 +35,10 @@ class Kernel:
             module = cupy.RawModule(code=source(file), options=OPTIONS, name_expressions=[name])
             self._function = module.get_function(name).kernel
 
-    def __call__(self, blocks: int, shared_bytes: int, arguments: tuple[int, ...]) -> None:
+    def __call__(self, blocks: int, shared_bytes: int, arguments: tuple[Any, ...]) -> None:
         """Queue a launch on torch's current stream. Each argument is a pointer or a long long."""
         index = self._index
-        if current_device() != index:  # CuPy launches on the thread's current device
+        if torch.cuda.current_device() != index:  # CuPy launches on the thread's current device
             with device_guard(index):
                 return self(blocks, shared_bytes, arguments)
         stream = _as_cupy_stream(index, current_stream(index))
@@ -45,8 +48,18 @@ class Kernel:
 load = cache(Kernel)
 
 
-def current_device() -> int:
-    return torch.cuda.current_device()
+def rehearse(device: torch.device) -> None:
+    """Do all that a launch needs of CuPy short of launching, and raise if any of it fails."""
+    load("take.cu", "take<unsigned char>", device)
+    _as_cupy_stream(device.index, current_stream(device.index))
+
+
+def prepared(arguments: tuple[int, ...]) -> tuple[Any, ...]:
+    """Arguments for many launches, in a form that CuPy needn't convert each time."""
+    from cupy.cuda import function
+
+    # CuPy doesn't document this class, and plain ints mean the same.
+    return tuple(map(getattr(function, "CIntptr", int), arguments))
 
 
 def device_guard(index: int) -> Any:

@@ -9,9 +9,11 @@ import torch
 
 import sparseloader as sl
 from sparseloader.kernels import cuda
+from sparseloader.kernels.form import Form
 from sparseloader.loading.feed import Feed
 from tests.cuda import exercises
 from tests.cuda.driver import HOME, install
+from tests.cuda.exercises import gather
 from tests.matrices import counts
 
 X = counts(50, 37)
@@ -124,11 +126,8 @@ def a_batch_is_made_on_the_stream_that_asks_for_it(driver):
 
 @scenario
 def a_refused_launch_raises(driver):
-    from cupy.cuda.driver import CUDADriverError
-
-    store = sl.load(counts(4, 20_000), device="cpu")
-    with mock.patch.object(cuda.launchers, "TILE_BYTES", 1 << 20), pytest.raises(CUDADriverError):
-        store[0]
+    with pytest.raises(RuntimeError, match="refused by the stand-in"):
+        gather.check(gather.awkward(20_000), Form(), [0], tile_bytes=1 << 20)
 
 
 @scenario

@@ -55,7 +55,8 @@ def emulate(mode, edit=None):
 
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(runtime, "load", load))
-        stack.enter_context(mock.patch.object(kernels, "backend_for", lambda device: cuda))
+        stack.enter_context(mock.patch.object(runtime, "prepared", tuple))
+        stack.enter_context(mock.patch.object(kernels, "backend_for", return_value=cuda))
         stack.enter_context(mock.patch.object(torch.Tensor, "data_ptr", lambda t: tensors.note(t)))
         yield launches
 

@@ -5,11 +5,12 @@ A module has `INSTANCES`, name expressions that between them cover each template
 input must reach every branch and need every barrier, with as few instantiations as will do.
 """
 
-from importlib import import_module, resources
+from importlib import import_module
+from pathlib import Path
 
 from sparseloader.kernels import cuda
 
-FILES = sorted(path.name for path in resources.files(cuda).iterdir() if path.name.endswith(".cu"))
+FILES = sorted(path.name for path in Path(cuda.__file__).parent.glob("*.cu"))
 
 
 def for_file(file):

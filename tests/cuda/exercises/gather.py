@@ -68,21 +68,21 @@ def reference(x, form, rows):
     return np.stack([y[row] if -len(y) <= row < len(y) else np.zeros_like(y[0]) for row in rows])
 
 
-def gather_guarded(csr, form, rows, dtype, real=torch.float32, shift=0):
+def gather_guarded(csr, form, rows, dtype, real=torch.float32, shift=0, **tuning):
     """Gather into poisoned memory, `shift` elements past a 16-byte boundary."""
     start, size = _GUARD + shift, len(rows) * csr.n_columns
     n_bytes = (start + size + _GUARD) * dtype.itemsize
     memory = torch.full((n_bytes,), _POISON, dtype=torch.uint8, device=csr.device).view(dtype)
     out = memory[start : start + size].view(len(rows), csr.n_columns)
     form = form.moved(lambda vector: vector.to(csr.device))
-    cuda.gather(csr, form, dtype, real)(torch.tensor(rows, device=csr.device), out)
+    cuda.gather(csr, form, dtype, real, **tuning)(torch.tensor(rows, device=csr.device), out)
     guards = torch.cat([memory[:start], memory[start + size :]]).view(torch.uint8)
     assert (guards == _POISON).all(), "the kernel wrote outside its output"
     return out.cpu()
 
 
-def check(x, form, rows, *, dtype=torch.float32, real=torch.float32, shift=0, device="cpu"):
-    out = gather_guarded(as_csr(x, device), form, rows, dtype, real, shift)
+def check(x, form, rows, *, dtype=torch.float32, real=torch.float32, device="cpu", **options):
+    out = gather_guarded(as_csr(x, device), form, rows, dtype, real, **options)
     expected = torch.from_numpy(reference(x, form, rows)).to(dtype)
     if form.is_identity:
         rtol = atol = 0

@@ -1,0 +1,59 @@
+"""The GPU benchmarks' contenders and tile sweep, as far as they run on a CPU."""
+
+import pytest
+import torch
+
+import sparseloader as sl
+from sparseloader.bench.contenders import Job
+from sparseloader.bench.gpu_contenders import SCATTER_FILE, gpu_contenders
+from sparseloader.bench.settings import Settings
+from sparseloader.bench.suites import tiles
+from sparseloader.kernels.cuda import runtime
+from tests.cuda.emulator import emulate
+from tests.cuda.test_compile import compile_source, local_bytes
+from tests.matrices import counts
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(
+    ("mode", "dtype", "normalised"),
+    [("address", torch.float32, False), ("shuffled", torch.bfloat16, True)],
+)
+def test_rivals_make_the_right_batches(mode, dtype, normalised):
+    job = Job(counts(20, 1500), 8, CPU, dtype, normalised)
+    store = sl.load(job.matrix, device="cpu")
+    with emulate(mode) as launches:
+        contenders = gpu_contenders(job, store)
+        for name, contender in contenders.items():
+            job.check(name, contender)
+    assert list(contenders) == ["portable back end", "torch COO", "zero, then scatter"]
+    assert [blocks for _, blocks in launches] == [16, 16, 8]
+
+
+def test_without_cupy_only_torchs_rivals_run():
+    job = Job(counts(), 8, CPU)
+    contenders = gpu_contenders(job, sl.load(job.matrix, device="cpu"))
+    assert list(contenders) == ["portable back end", "torch COO"]
+
+
+def test_the_hand_written_kernel_compiles():
+    _, log = compile_source(runtime.source(SCATTER_FILE), ["scatter<float>"], "90")
+    assert local_bytes(log) == [0]
+
+
+@pytest.mark.emulated
+def test_the_sweep_runs_each_tile_size(tmp_path):
+    config = tmp_path / "wide.toml"
+    config.write_text("rows = 5\ncolumns = 12_288\nnnz_per_row = 200\nbatch_sizes = [1, 4]")
+    with emulate("forward") as launches:
+        raw, normalised = tiles.run(Settings(CPU, (str(config),), repeats=1))
+    assert (raw.case["values"], normalised.case["values"]) == ("raw", "normalised")
+    assert raw.baselines == ("tiles of 16 KiB",)
+    assert len(raw.figures()) == len(tiles.TILE_KIB) + 1
+    assert [blocks for _, blocks in launches[1:12:2]] == [12, 6, 4, 3, 2, 2]  # 48 KiB a row
+
+
+def test_there_is_no_sweep_on_other_back_ends():
+    assert not list(tiles.run(Settings(CPU)))
