@@ -18,6 +18,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .csr import HoldsUnsigned
+
 #: Entries in a block: one for each lane of a warp. A full block of width `w` takes `w` words.
 BLOCK = 32
 
@@ -26,7 +28,7 @@ BITS_OF_SIZE = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint6
 
 
 @dataclass(frozen=True, eq=False)
-class PackedRows:
+class PackedRows(HoldsUnsigned):
     """A packed matrix in contiguous tensors on one device.
 
     Decoders trust it, so it comes from the packer or has passed `cpu.check_packed.first_fault`.

@@ -18,9 +18,9 @@ from .packed import Packed
 from .value_range import ValueRange
 
 # Decoders sort a renumbered row in time that grows with the matrix's width, and the table takes
-# space. So columns keep their numbers in a matrix that is wider than this,
+# space. So columns keep their numbers in a matrix that is too wide, too sparse or too small.
 _MAX_RENUMBERED_COLUMNS = 1 << 20
-# or that has fewer entries than this for each byte of the table.
+_MAX_CELLS_AN_ENTRY = 1024
 _MIN_ENTRIES_A_TABLE_BYTE = 4
 #: The most that one entry adds to its column's total, so that an outlier doesn't set a rank.
 _MAX_WEIGHT = 255
@@ -35,11 +35,12 @@ class Survey:
     """What the packer must know of all rows before it writes the first."""
 
     def __init__(self, n_columns: int) -> None:
-        self.n_columns, self.nnz, self.values = n_columns, 0, ValueRange()
+        self.n_rows, self.n_columns, self.nnz, self.values = 0, n_columns, 0, ValueRange()
         # Whole numbers, so that the sums are exact however the rows are split into blocks.
         self.totals = np.zeros(n_columns if n_columns <= _MAX_RENUMBERED_COLUMNS else 0)
 
     def add(self, block: Csr) -> None:
+        self.n_rows += block.n_rows
         self.nnz += block.nnz
         self.values |= ValueRange.of(block.data)
         if len(self.totals) and block.nnz:
@@ -53,7 +54,9 @@ class Survey:
         Popular columns then lie close together, as do large counts, so most blocks are narrow.
         """
         dtype = index_type(self.n_columns)
-        if self.nnz < _MIN_ENTRIES_A_TABLE_BYTE * self.n_columns * dtype.itemsize:
+        too_sparse = self.nnz * _MAX_CELLS_AN_ENTRY < self.n_rows * self.n_columns
+        too_small = self.nnz < _MIN_ENTRIES_A_TABLE_BYTE * self.n_columns * dtype.itemsize
+        if too_sparse or too_small or not len(self.totals):
             return torch.empty(0, dtype=dtype)
         return narrow(torch.from_numpy(np.argsort(-self.totals, kind="stable")), dtype)
 

@@ -17,7 +17,7 @@ from ..form import Form, Operands
 from ..interface import Gather
 from ..packed import BITS_OF_SIZE, PackedRows
 from .bit_fields import cast_like
-from .compiler import claim, launch, threads_for
+from .compiler import Argument, claim, prepare, threads_for, word
 from .gather import STREAM_BYTES, _row_span, _stream_out
 from .intrinsics import LINE, address, advance, fence, fetch_add, item_size, on_stack, prefetch
 from .numbers import inlined
@@ -40,15 +40,16 @@ def gather_packed(packed: PackedRows, form: Form, dtype: torch.dtype, real: torc
         dtype if fill is None else fill.to(dtype), packed.n_rows, n_columns,
     )  # fmt: skip
     room = n_columns + 2 * LINE  # a line moves to match its target's place in a cache line
+    kernel = prepare(_gather_packed, *fixed, torch.int64, 0, 0, dtype, 0, torch.int64, dtype)
 
     def run(rows: Tensor, out: Tensor) -> None:
-        count, n_bytes = rows.shape[0], out.nbytes
+        count, n_bytes = rows.numel(), out.nbytes
         n_threads = threads_for(n_bytes)
         grain = max(1, count // (_CLAIMS_A_THREAD * n_threads))
-        stream = n_bytes >= STREAM_BYTES and n_columns * dtype.itemsize <= _MAX_LINE_BYTES
-        lines = (out.new_empty(n_threads * room), room, rows.new_zeros(1))
-        scratch = lines if stream else (dtype, 0, torch.int64)
-        launch(_gather_packed, n_threads, *fixed, rows, count, grain, *scratch, out)
+        scratch: tuple[Argument, ...] = (dtype, 0, torch.int64)
+        if n_bytes >= STREAM_BYTES and n_columns * dtype.itemsize <= _MAX_LINE_BYTES:
+            scratch = (out.new_empty(n_threads * room), room, rows.new_zeros(1))
+        kernel(n_threads, *map(word, (*fixed, rows, count, grain, *scratch, out)))
 
     return run
 
@@ -60,6 +61,7 @@ def _gather_packed(
     fill: Any, n_rows: int, n_columns: int,
     rows: Any, count: int, grain: int, lines: Any, room: int, taken: Any, out: Any,
 ) -> None:  # fmt: skip
+    """Each thread takes `room` elements of `lines`, counted in `taken`; none means in place."""
     form, stream = (flags, r, c, s, affine), room > 0
     indices, bits = on_stack(columns, RUN), on_stack(bits_type, RUN)
     data, values, cells = cast_like(value_type, bits), on_stack(r, RUN), on_stack(out, RUN)

@@ -116,15 +116,16 @@ unpack(const int64* __restrict__ word_offsets, const unsigned* __restrict__ word
   data += start;
 
   if (!columns) {
-    decode(row, length, scan, [&](unsigned entry, unsigned rank, const unsigned* values, unsigned width) {
+    const auto copy = [&](unsigned entry, unsigned rank, const unsigned* values, unsigned width) {
       indices[entry] = Index(rank);
       data[entry] = Word(field(values, width) + 1);
-    });
+    };
+    decode(row, length, scan, copy);
     return;
   }
 
-  const unsigned tile_width = unsigned(tile_columns), left = blockIdx.x % unsigned(tiles) * tile_width;
-  const unsigned n_marks = tile_width / 32;
+  const unsigned tile_width = unsigned(tile_columns), n_marks = tile_width / 32;
+  const unsigned left = blockIdx.x % unsigned(tiles) * tile_width;
   unsigned* const marks = reinterpret_cast<unsigned*>(vectors);
   unsigned* const marks_before = marks + n_marks;
 
