@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .csr import Csr
 from .form import Form
+from .packed import PackedRows
 
 #: ``run(rows, out)`` writes ``out[k] = y[rows[k]]``. `rows` is int64, and a negative one counts
 #: from the end; one out of range gives zeros. `out` is `[len(rows), n_columns]`, contiguous and
@@ -39,6 +40,16 @@ class Backend(Protocol):
         `rows` are in range, and `out_offsets` already fits their lengths.
         """
 
+    def unpack(self, packed: PackedRows, rows: Tensor, out: Csr) -> None:
+        """Decode `rows`, which are in range, into `out`, whose `indptr` fits their lengths."""
+
+    def rank(self, matrix: Csr, columns: Tensor, values: Tensor, mask: Tensor) -> None:
+        """Write each row's non-zeros, largest first, ties by column and NaN last, while they fit.
+
+        `matrix.data` is float32 or float64, and may hold zeros. The outputs are `[rows, width]`:
+        `columns` int64, `values` of the data's type, and `mask` bool. The rest of a row is zeros.
+        """
+
     def values(self, matrix: Csr, form: Form, dtype: torch.dtype, real: torch.dtype) -> Tensor:
         """The transformed value of every stored entry: `[nnz]` of `dtype`."""
 
@@ -53,7 +64,7 @@ class Backend(Protocol):
         """
 
     # Products add to `out`. The matrix has between 1 and 2**31 entries, of the type of `out`:
-    # float32 or float64. On the CPU, a row of `dense` is a positive multiple of 64 bytes long.
+    # float32 or float64. On the CPU, a row of `dense` is one value or whole 64-byte lines.
 
     def matmul(self, matrix: Csr, dense: Tensor, out: Tensor) -> None:
         """``out += matrix @ dense``."""

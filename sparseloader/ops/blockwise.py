@@ -76,7 +76,7 @@ def transposed_times(matrix: Matrix, dense: Tensor, dtype: torch.dtype) -> Tenso
 def gram(matrix: Matrix, rows: np.ndarray | None) -> Tensor:
     """``Y' Y`` over these rows, in the widest float type."""
     real, n_columns = accumulator_type(matrix.device), matrix.shape[1]
-    out = torch.zeros(n_columns, n_columns, dtype=real, device=matrix.device)
+    out = empty((n_columns, n_columns), real, matrix.device).zero_()
     if is_dense(matrix) or matrix.fill is not None:
         for _, block in dense_blocks(matrix, real, rows):
             out.addmm_(block.T, block)
@@ -155,7 +155,7 @@ def _working_type(matrix: Matrix, dtype: torch.dtype) -> torch.dtype:
 
 def _padded_width(k: int, dtype: torch.dtype, device: torch.device) -> int:
     """On the CPU, whole cache lines, but no stride that crowds all rows into a few cache sets."""
-    if device.type != "cpu":
+    if device.type != "cpu" or k == 1:
         return k
     n_bytes = -(-k * dtype.itemsize // _LINE) * _LINE
     return (n_bytes + _LINE * (n_bytes % _PAGE_FRACTION == 0)) // dtype.itemsize

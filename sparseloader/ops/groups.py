@@ -26,8 +26,9 @@ def group_codes(store: CSRStore, by: Any, name: str) -> tuple[np.ndarray, int]:
         )
     ordered = isinstance(getattr(labels, "dtype", None), pd.CategoricalDtype)
     local = pd.Categorical(labels)
-    first, *others = store._matrix.from_all_ranks(local.categories)
-    names = first.append([other for other in others if len(other)]).unique()
+    known = [names for names in store._matrix.from_all_ranks(local.categories) if len(names)]
+    first, *others = known or [local.categories]
+    names = first.append(others).unique()
     if others and not ordered:
         names = pd.Categorical(names).categories
     codes = np.append(names.get_indexer(local.categories), -1)[local.codes]

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from numbers import Number
 from typing import Any, NoReturn, Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from . import algebra, steps
@@ -27,6 +29,7 @@ _METHODS: dict[str, tuple[str, str | None]] = {
 
 class Operators(ABC):
     _matrix: Matrix
+    __pandas_priority__ = 5000  # above a DataFrame's, so that ``series * store`` comes here
 
     @abstractmethod
     def _then(self, step: steps.Step, result: Matrix | None = None) -> Self: ...
@@ -59,6 +62,27 @@ class Operators(ABC):
     def __pow__(self, other: Any) -> NoReturn:
         raise _unsupported("A power of a store")
 
+    __rpow__ = __pow__
+
+    def __floordiv__(self, other: Any) -> NoReturn:
+        raise _unsupported("Integer division with a store")
+
+    __rfloordiv__ = __mod__ = __rmod__ = __floordiv__
+
+    def __abs__(self) -> NoReturn:
+        raise _unsupported("The absolute value of a store")
+
+    def __gt__(self, other: Any) -> NoReturn:
+        raise _unsupported("Comparing a store's values, other than by binarize(),")
+
+    __lt__ = __le__ = __ge__ = __gt__
+
+    def __eq__(self, other: object) -> bool:
+        # ``store != 0`` must not pass for a mask that is simply True.
+        return self.__gt__(other) if isinstance(other, Number | Tensor) else NotImplemented
+
+    __hash__ = object.__hash__
+
     def __matmul__(self, other: Any) -> Tensor:
         from ..ops import matmul
 
@@ -88,6 +112,8 @@ class Operators(ABC):
     def __torch_function__(
         cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if function is torch.nn.functional.linear:
+            return _linear(*args, **(kwargs or {}))
         name = getattr(function, "__name__", str(function))
         return _dispatch(
             f"torch.{name}", name.strip("_") if name.startswith("__") else name, args, kwargs
@@ -112,6 +138,16 @@ class Operators(ABC):
 
     def __iter__(self) -> NoReturn:
         raise _unsupported("Iterating over a store row by row")
+
+    __reversed__ = __iter__
+
+
+def _linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
+    """What lets a `torch.nn.Linear` take a store."""
+    if isinstance(weight, Operators) or isinstance(bias, Operators):
+        raise _unsupported("A store as a layer's weight or bias")
+    product = input @ weight.t()
+    return product if bias is None else product + bias.to(product.dtype)
 
 
 def _dispatch(label: str, name: str, args: Any, kwargs: Any) -> Any:

@@ -82,10 +82,9 @@ class NormalizeTotal:
         """The step and its result, from one pass over the data."""
         totals = _row_totals(matrix)
         if target_sum is None:
-            fitted = totals if rows is None else totals[torch.from_numpy(rows).to(totals.device)]
-            positive = fitted[fitted > 0].sort().values
-            middle = positive[(len(positive) - 1) // 2 : len(positive) // 2 + 1]
-            target_sum = float(middle.mean()) if len(positive) else 1.0
+            fitted = totals.cpu().numpy()[slice(None) if rows is None else rows]
+            positive = np.concatenate(matrix.from_all_ranks(fitted[fitted > 0]))
+            target_sum = float(np.median(positive)) if len(positive) else 1.0
         return cls(target_sum), _divide_rows(matrix, totals / target_sum, "total")
 
     def __call__(self, matrix: Matrix) -> Matrix:

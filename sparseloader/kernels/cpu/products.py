@@ -10,11 +10,12 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from numba import njit
 from torch import Tensor
 
 from ..csr import Csr
 from .compiler import claim, launch, threads_for
-from .intrinsics import LINE, advance, item_size, on_stack, prefetch
+from .intrinsics import LINE, advance, item_size, like, on_stack, prefetch
 from .numbers import inlined
 from .panels import MAX_LINES, collect, spread
 
@@ -73,6 +74,14 @@ def _prefetch_entries(indices: Any, values: Any, entry: int) -> None:
         prefetch(advance(values, entry + k * LINE // item_size(values)))
 
 
+@njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, fastmath={"reassoc"})
+def _dot(vector: Any, indices: Any, values: Any, first: int, end: int) -> Any:
+    total = like(values, 0)
+    for entry in range(first, end):
+        total += values[entry] * vector[indices[entry]]
+    return total
+
+
 @inlined
 def _matmul(
     work: Any, indptr: Any, indices: Any, values: Any, n_rows: int, n_columns: int,
@@ -82,7 +91,10 @@ def _matmul(
     first, last = claim(work, n_rows, group)
     while first < last:
         count = last - first
-        for offset in range(0, width, most_lines * lanes):
+        if width == 1:
+            for row in range(first, last):
+                out[row] += _dot(dense, indices, values, indptr[row], indptr[row + 1])
+        for offset in range(0, width - 1, most_lines * lanes):
             lines, table = min(most_lines, (width - offset) // lanes), advance(dense, offset)
             for k in range(count):
                 cursors[k] = indptr[first + k]
@@ -119,7 +131,13 @@ def _matmul_transposed(
             count = min(_GROUP, n_rows - first)
             for k in range(count):  # in a loop of their own, the searches' cache misses overlap
                 cursors[k] = _first_from(indices, indptr[first + k], indptr[first + k + 1], left)
-            for offset in range(0, width, most_lines * lanes):
+            if width == 1:
+                for k in range(count):
+                    entry, end, factor = cursors[k], indptr[first + k + 1], dense[first + k]
+                    while entry < end and indices[entry] < right:
+                        out[indices[entry]] += factor * values[entry]
+                        entry += 1
+            for offset in range(0, width - 1, most_lines * lanes):
                 lines, table = min(most_lines, (width - offset) // lanes), advance(out, offset)
                 for k in range(count):
                     _prefetch_entries(indices, values, cursors[min(k + _AHEAD, count - 1)])
@@ -147,6 +165,21 @@ def _tails_by_column(
 
 
 @inlined
+def _add_scaled(sums: Any, factor: Any, indices: Any, values: Any, count: int) -> None:
+    """A row's columns differ, so four sums may be read before any is written."""
+    for k in range(0, count - 3, 4):
+        a, b, c, d = indices[k], indices[k + 1], indices[k + 2], indices[k + 3]
+        sums[a], sums[b], sums[c], sums[d] = (
+            sums[a] + factor * values[k],
+            sums[b] + factor * values[k + 1],
+            sums[c] + factor * values[k + 2],
+            sums[d] + factor * values[k + 3],
+        )
+    for k in range(count & ~3, count):
+        sums[indices[k]] += factor * values[k]
+
+
+@inlined
 def _gram(
     work: Any, indices: Any, values: Any, n_columns: int, starts: Any, tails: Any, out: Any
 ) -> None:
@@ -155,7 +188,8 @@ def _gram(
         sums, last = advance(out, column * n_columns), starts[column + 1]
         for at in range(starts[column], last):
             _prefetch_entries(indices, values, tails[2 * min(at + _AHEAD, last - 1)])
-            factor = values[tails[2 * at]]
-            for entry in range(tails[2 * at], tails[2 * at + 1]):
-                sums[indices[entry]] += factor * values[entry]
+            first, end = tails[2 * at], tails[2 * at + 1]
+            _add_scaled(
+                sums, values[first], advance(indices, first), advance(values, first), end - first
+            )
         column, _ = claim(work, n_columns, 1)
