@@ -3,16 +3,21 @@
 from dataclasses import replace
 from importlib import import_module
 
+import numpy as np
 import pytest
 import torch
 
+import sparseloader as sl
 from sparseloader.kernels import cuda
 from sparseloader.kernels.csr import Csr
 from sparseloader.kernels.cuda import runtime
+from sparseloader.store.matrix import Matrix
+from sparseloader.store.packed_builder import pack
 from tests.cuda.emulator import KernelFault, emulate
 from tests.cuda.exercises.unpack import exercise
 from tests.kernels import packed_reference as reference
 from tests.kernels.packed_reference import check_unpack
+from tests.matrices import counts
 
 pytestmark = pytest.mark.emulated
 
@@ -47,6 +52,18 @@ def test_full_rows_over_many_tiles_in_a_split_grid(launches, monkeypatch):
     monkeypatch.setattr(runtime, "MAX_BLOCKS", 11)
     check_unpack(cuda, "cpu", 300, torch.uint8, True, SHORT)
     assert [blocks for _, blocks in launches] == [10, 10, 10, 5]
+
+
+def test_a_loader_unpacks_many_batches_in_one_launch():
+    x = counts(60, 150, 0.4)
+    plain = sl.load(x, device="cpu")
+    store = plain._with(Matrix(pack(lambda: [plain._matrix.layout.csr], 150, plain.device)))
+    with emulate("shuffled") as launches:
+        batches = list(sl.SparseLoader(store, 16, shuffle=True))
+    assert [name.startswith("unpack") for name, _ in launches].count(True) == 1
+    assert len(batches) == 4
+    for batch in batches:
+        np.testing.assert_array_equal(batch["X"], x[batch["index"].numpy()].toarray())
 
 
 def test_offsets_past_32_bits(launches):

@@ -7,11 +7,13 @@ import pytest
 import scipy.sparse as sp
 import torch
 
+import sparseloader as sl
 from sparseloader.bench.synthetic import synthetic_counts
 from sparseloader.errors import FormatError
 from sparseloader.kernels import cpu, portable
 from sparseloader.kernels.csr import VALUE_TYPES
 from sparseloader.store import capacity, packed_builder
+from sparseloader.store.matrix import Matrix
 from sparseloader.store.packed import Packed
 from sparseloader.store.packed_builder import Packer, Survey, pack
 from tests.kernels import packed_reference as reference
@@ -70,6 +72,17 @@ def test_read_and_take(backend, device, x):
     assert taken.nbytes < layout.nbytes / 4
     assert_holds(taken.read(np.array([5, 2, 1])), x[[40, 2, 1]])
     assert_holds(taken.moved(torch.Tensor.cpu).read(slice(0, 6)), x[rows])
+
+
+def test_a_packed_store_gives_the_plain_one_s_batches(backend, device, x):
+    plain = sl.load(x, device=device)
+    packed = pickle.loads(pickle.dumps(plain._with(Matrix(packed_from(x, device)))))
+    np.testing.assert_array_equal(packed[[7, -1, 2]].cpu(), x[[7, -1, 2]].toarray())
+    np.testing.assert_array_equal(packed[2].cpu(), x[2].toarray()[0])
+    views = (store.normalize_total().log1p().scale(max_value=3) for store in (plain, packed))
+    for expected, batch in zip(*(sl.SparseLoader(v, 32, shuffle=True) for v in views), strict=True):
+        assert torch.equal(batch["index"], expected["index"])
+        torch.testing.assert_close(batch["X"], expected["X"])
 
 
 def test_moving_and_pickling(device, x):
