@@ -1,5 +1,128 @@
-"""Not written yet."""
+"""`sparseloader convert`."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+from .info import report
+
+# How messages name an argument of `load`: `join='inner'`, `overwrite=True` or `genome=`.
+_KEYWORD = re.compile(
+    r"\b(matrix|join|columns|missing|modality|genome|feature_types|transpose|n_columns)="
+    r"(?:'(\w+)'|(?=[ :.]))"
+)
 
 
-def convert() -> None:
-    raise NotImplementedError
+def convert(
+    inputs: Annotated[
+        list[Path],
+        typer.Argument(metavar="IN...", help="Files or folders to read. Several are joined."),
+    ],
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="The store folder to write.")],
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace OUT if it is a store.")] = False,
+    packed: Annotated[
+        bool | None,
+        Option("--packed/--plain", help="The layout. Default: plain, or a store's own."),
+    ] = None,
+    matrix: Annotated[str, Option(help="X, raw or layers/NAME.")] = "X",
+    join: Annotated[str | None, Option(help="inner or outer, if columns differ.")] = None,
+    columns: Annotated[
+        str | None, Option(help="Columns to keep: a file with a name a line, or NAME,NAME,...")
+    ] = None,
+    missing: Annotated[str, Option(help="For absent --columns: error or zero.")] = "error",
+    obsm: Annotated[list[str] | None, Option(help="A per-row array to keep. Repeatable.")] = None,
+    modality: Annotated[str | None, Option(help="h5mu: which modality.")] = None,
+    genome: Annotated[str | None, Option(help="10x: which genome.")] = None,
+    feature_types: Annotated[
+        list[str] | None,
+        Option("--feature-types", "--feature-type", help="10x: a type to keep. Repeatable."),
+    ] = None,
+    transpose: Annotated[bool, Option("--transpose", help="Matrix Market: swap the axes.")] = False,
+    zero_based: Annotated[
+        bool | None, Option("--zero-based/--one-based", help="svmlight: the index base.")
+    ] = None,
+    n_columns: Annotated[int | None, Option(help="svmlight: the width.")] = None,
+    device: Annotated[
+        str | None,
+        Option(help="Then load the store here, and compare sampled rows with the source."),
+    ] = None,
+) -> None:
+    """Convert files of any supported format into one store folder."""
+    from ..io import load
+    from ..io.comparing import compare_sampled_rows
+    from ..io.converting import write_store
+    from ..io.describing import describe
+    from ..io.opening import Options, open_source
+    from ..store.devices import resolve_device
+
+    target = None if device is None else resolve_device(device)
+    source = inputs[0] if len(inputs) == 1 else inputs
+    with _in_terms_of_flags():
+        options = Options(
+            matrix=matrix,
+            join=join,
+            columns=_column_names(columns),
+            missing=missing,
+            obsm=obsm or None,
+            modality=modality,
+            genome=genome,
+            feature_types=feature_types or None,
+            transpose=transpose,
+            zero_based=zero_based,
+            n_columns=n_columns,
+        )
+        with _progress_bar() as progress:
+            write_store(source, out, options, overwrite, packed, progress)
+    print(report(describe(out.expanduser())))
+    if target is not None:
+        store = load(out, device=target)
+        count = compare_sampled_rows(store, open_source(source, options))
+        print(
+            f"Loaded on {store.device} ({store.backend} back end): {count:,} sampled rows match the source."
+        )
+
+
+def _column_names(given: str | None) -> list[str] | None:
+    from ..io.readers.text import table
+
+    if given is None:
+        return None
+    return [row[0] for row in table(Path(given))] if os.path.isfile(given) else given.split(",")
+
+
+@contextmanager
+def _progress_bar() -> Iterator[Callable[[str, int, int], None]]:
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("Opening", total=None)
+
+        def show(step: str, done: int, total: int) -> None:
+            changes: dict[str, Any] = {"description": step, "completed": done, "total": total}
+            (bar.update if done else bar.reset)(task, **changes)
+
+        yield show
+
+
+@contextmanager
+def _in_terms_of_flags() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, KeyError) as error:
+        if len(error.args) == 1 and isinstance(error.args[0], str):
+            error.args = (_KEYWORD.sub(_as_flag, error.args[0]),)
+        raise
+
+
+def _as_flag(keyword: re.Match[str]) -> str:
+    return f"--{keyword[1].replace('_', '-')} {keyword[2] or ''}".strip()

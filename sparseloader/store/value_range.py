@@ -13,6 +13,7 @@ from ..kernels.csr import widen
 _SMALL_INTEGERS = (torch.uint8, torch.int8, torch.uint16, torch.int16, torch.int32, torch.uint32)
 # Each float type holds every whole number up to this.
 _WHOLE_UP_TO = {torch.float16: 2**11, torch.float32: 2**24, torch.float64: 2**53}
+_SAMPLE = 256
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,16 @@ class ValueRange:
     def of(cls, values: Tensor) -> ValueRange:
         if not values.numel():
             return cls()
-        if values.dtype in (torch.uint16, torch.uint32):
-            values = widen(values, torch.int32 if values.dtype == torch.uint16 else torch.int64)
-        low, high = (extreme.item() for extreme in torch.aminmax(values))
+        if len(values) > _SAMPLE and values.dtype in (torch.float32, torch.float64):
+            sample = cls.of(values[:_SAMPLE])
+            if not sample.whole and min(t.itemsize for t in sample.floats) == values.itemsize:
+                return sample  # the type it has is needed already, whatever else it holds
+        if values.device.type == "cpu" and not values.is_floating_point():
+            low, high = int(values.numpy().min()), int(values.numpy().max())
+            if max(-low, high) <= _WHOLE_UP_TO[torch.float16]:
+                return cls(True, low, high)
+        else:
+            low, high = (extreme.item() for extreme in torch.aminmax(_computable(values)))
         whole = -(2**63) <= low <= high < 2**63  # false for NaN and infinities
         if whole and values.is_floating_point():
             whole = torch.equal(values, values.trunc())
@@ -65,7 +73,18 @@ class ValueRange:
         )
 
 
+def _computable(values: Tensor) -> Tensor:
+    if values.dtype in (torch.uint16, torch.uint32):
+        return widen(values, torch.int32 if values.dtype == torch.uint16 else torch.int64)
+    return values
+
+
 def _survives(values: Tensor, dtype: torch.dtype) -> bool:
+    if values.device.type == "cpu" and not values.is_floating_point() and values.itemsize < 8:
+        array = values.numpy()  # only the few large ones are in doubt
+        limit = _WHOLE_UP_TO[dtype]
+        values = torch.from_numpy(array[(array > limit) | (array < -limit)].astype("int64"))
+    values = _computable(values)
     if values.is_floating_point() and (dtype == values.dtype or dtype.itemsize > values.itemsize):
         return True
     converted = values.to(dtype)

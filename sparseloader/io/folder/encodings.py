@@ -1,0 +1,127 @@
+"""One annotation column as an Arrow array and a description, from which it comes back exactly.
+
+pandas' own Parquet round trip loses numeric and unused categories, mixed objects and odd names,
+and what it keeps differs between versions. The description here depends on neither library.
+"""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from .objects import from_json, to_json
+
+Description = dict[str, Any]
+
+_MASKED = {
+    "b": pd.arrays.BooleanArray,
+    "i": pd.arrays.IntegerArray,
+    "u": pd.arrays.IntegerArray,
+    "f": pd.arrays.FloatingArray,
+}
+
+
+def encode(column: pd.Series | pd.Index) -> tuple[pa.Array, Description]:
+    """Any column but a categorical."""
+    dtype, values = column.dtype, column.array
+    if isinstance(dtype, np.dtype) and dtype.kind in "biufMm" and dtype.itemsize <= 8:
+        array = column.to_numpy(dtype.newbyteorder("="))
+        return pa.array(array), {"encoding": "numpy", "dtype": array.dtype.name}
+    if isinstance(values, tuple(_MASKED.values())):
+        array = pa.array(values.to_numpy(dtype.numpy_dtype, na_value=0), mask=values.isna())
+        return array, {"encoding": "nullable", "dtype": dtype.numpy_dtype.name}
+    if isinstance(dtype, pd.DatetimeTZDtype):
+        array = pa.array(values.tz_convert(None).to_numpy())
+        return array, {
+            "encoding": "zoned",
+            "unit": dtype.unit,
+            "zone": pa.array(values[:0]).type.tz,
+        }
+    if isinstance(dtype, pd.IntervalDtype):
+        (left, side), (right, _) = encode(values.left), encode(values.right)
+        array = pa.StructArray.from_arrays([left, right], ["left", "right"])
+        return array, {"encoding": "interval", "closed": dtype.closed, "side": side}
+    if isinstance(dtype, pd.PeriodDtype):
+        return pa.array(values.asi8), {"encoding": "period", "dtype": dtype.name}
+    if isinstance(dtype, pd.SparseDtype):
+        array, dense = encode(pd.Series(values.to_dense(), dtype=dtype.subtype))
+        return array, {"encoding": "sparse", "fill": to_json(dtype.fill_value), "dense": dense}
+    if isinstance(dtype, pd.ArrowDtype):
+        return pa.chunked_array(values.__arrow_array__()).combine_chunks(), {"encoding": "arrow"}
+    return _encode_objects(column)
+
+
+def _encode_objects(column: pd.Series | pd.Index) -> tuple[pa.Array, Description]:
+    dtype, objects = column.dtype, column.to_numpy(object)
+    description: Description = {"dtype": dtype.name if isinstance(dtype, np.dtype) else "object"}
+    if isinstance(dtype, pd.StringDtype):
+        description = {
+            "dtype": "string" if dtype.na_value is pd.NA else "str",
+            "storage": dtype.storage,
+        }
+    is_missing = pd.isna(objects)
+    gaps = objects[is_missing]
+    kinds = set(map(type, gaps))
+    is_text = pd.api.types.infer_dtype(objects[~is_missing], skipna=False) in ("string", "empty")
+    if is_text and len(kinds) <= 1:
+        try:
+            array = pa.array(objects, pa.large_string(), mask=is_missing)
+            return array, {
+                "encoding": "text",
+                "missing": to_json(gaps[0] if kinds else None),
+                **description,
+            }
+        except UnicodeEncodeError:  # lone surrogates, which JSON can escape
+            pass
+    texts = [json.dumps(to_json(item)) for item in objects]
+    return pa.array(texts, pa.large_string()), {"encoding": "json", **description}
+
+
+def decode(array: pa.Array, description: Description) -> pd.Series:
+    encoding = description["encoding"]
+    if encoding == "numpy":
+        return pd.Series(array.to_numpy(zero_copy_only=False).astype(description["dtype"]))
+    if encoding == "nullable":
+        dtype = np.dtype(description["dtype"])
+        values = array.fill_null(dtype.type(0).item()).to_numpy(zero_copy_only=False).astype(dtype)
+        return pd.Series(_MASKED[dtype.kind](values, is_null(array)))
+    if encoding == "zoned":
+        instants = decode(array, {"encoding": "numpy", "dtype": f"M8[{description['unit']}]"})
+        zone = pa.timestamp("ns", description["zone"]).to_pandas_dtype().tz
+        return instants.dt.tz_localize("UTC").dt.tz_convert(zone)
+    if encoding == "interval":
+        left, right = (decode(side, description["side"]) for side in array.flatten())
+        return pd.Series(pd.arrays.IntervalArray.from_arrays(left, right, description["closed"]))
+    if encoding == "period":
+        return pd.Series(pd.arrays.PeriodArray(np.array(array), dtype=description["dtype"]))
+    if encoding == "sparse":
+        dense = decode(array, description["dense"])
+        return dense.astype(pd.SparseDtype(dense.dtype, from_json(description["fill"])))
+    if encoding == "arrow":
+        return pd.Series(pd.arrays.ArrowExtensionArray(array))
+    if encoding == "text":
+        objects = np.array(array.to_numpy(zero_copy_only=False), object)
+        objects[is_null(array)] = from_json(description["missing"])
+    else:
+        items = (from_json(json.loads(text)) for text in array.to_pylist())
+        objects = np.fromiter(items, object, len(array))
+    return pd.Series(objects, dtype=_object_type(description))
+
+
+def is_null(array: pa.Array) -> np.ndarray:
+    return np.array(array.is_null().to_numpy(zero_copy_only=False))
+
+
+def _object_type(description: Description) -> Any:
+    if description["dtype"] == "string":
+        return pd.StringDtype(description["storage"])
+    if description["dtype"] == "str":
+        try:
+            return pd.StringDtype(description["storage"], na_value=np.nan)
+        except (TypeError, ValueError):  # pandas before 2.3 has objects for this
+            return object
+    return np.dtype(description["dtype"])

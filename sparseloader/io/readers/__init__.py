@@ -1,0 +1,1 @@
+"""One module a format. Each has `read(path, request)`, a `Source`, and `parts(path)`, its matrices."""

@@ -1,0 +1,134 @@
+"""The data frames of an AnnData group, as anndata since 0.5, R, Julia and Rust write them.
+
+Arrays and categories are read here, since anndata turns away the forms that other writers give
+them and takes a second to import. Every other encoding goes to anndata's own element reader.
+"""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import h5py
+import numpy as np
+import pandas as pd
+
+from ...errors import FormatError
+from ..canonical import integers
+from . import nodes
+
+_NULLABLE = {"b": pd.arrays.BooleanArray, "f": pd.arrays.FloatingArray}
+
+
+def read_frame(node: Any, uns: Any = None) -> pd.DataFrame:
+    """A data frame. `uns` is where the oldest files keep their categories."""
+    if not nodes.is_group(node):
+        return _from_records(nodes.values(node), uns)
+    index_key = nodes.scalar(node, "_index") or next(
+        (key for key in ("_index", "index") if key in node), None
+    )
+    order = nodes.attribute(node, "column-order")
+    if order is None:
+        order = [key for key in node if key not in (index_key, "__categories")]
+    names = [order] if isinstance(order, str) else list(order)
+    names = [name for name in names if name != "" or len(names) > 1]  # R's way to write none
+    index = None
+    if index_key is not None:
+        label = None if index_key == "_index" else index_key
+        index = pd.Index(_column(node, index_key, gaps=False), name=label, tupleize_cols=False)
+    length = None if index is None else len(index)
+    columns = [_column(node, name, length, gaps=index is not None) for name in names]
+    frame = pd.DataFrame(dict(enumerate(columns)), index=index)
+    return frame.set_axis(pd.Index(names), axis="columns")
+
+
+def _column(frame: Any, name: str, length: int | None = None, *, gaps: bool) -> Any:
+    node = nodes.child(frame, name)
+    if not nodes.is_group(node):
+        if length is not None and (node.shape or (1,))[0] != length:
+            raise FormatError(f"{node.name!r} has shape {node.shape}, for {length:,} names")
+        column = _array_column(frame, name, nodes.values(node, gaps=gaps))
+    elif "codes" in node and "categories" in node:
+        codes, categories = (
+            nodes.values(node["codes"], gaps=gaps),
+            _column(node, "categories", gaps=False),
+        )
+        column = _categorical(node.name, codes, categories, nodes.scalar(node, "ordered"))
+    elif "values" in node and "levels" in node:  # SeuratDisk's factors, which count from 1
+        codes = nodes.values(node["values"]).astype(np.int64) - 1
+        column = _categorical(node.name, codes, nodes.values(node["levels"]), False)
+    elif "values" in node and "mask" in node:
+        column = _nullable(node, gaps)
+    else:
+        column = _by_anndata(node)
+    if length is not None and len(column) != length:
+        raise FormatError(f"{node.name!r} has {len(column):,} entries, for {length:,} names")
+    return column
+
+
+def _array_column(frame: Any, name: str, array: np.ndarray) -> Any:
+    if array.ndim > 1:  # a matrix as a column, which R allows
+        return array.ravel() if array.size == len(array) else pd.Series(list(array)).array
+    link = frame[name].attrs.get("categories")
+    if link is not None:
+        labels = frame.file[link] if isinstance(link, h5py.Reference) else frame[nodes.text(link)]
+    elif "__categories" in frame and name in frame["__categories"] and array.dtype.kind in "iu":
+        labels = frame["__categories"][name]  # R writers leave the link out
+        if array.size and array.max() == labels.shape[0] and not (array == 0).any():
+            array = array.astype(np.int64) - 1  # and some count from 1
+    else:
+        return array
+    return _categorical(name, array, nodes.values(labels), nodes.scalar(labels, "ordered"))
+
+
+def _categorical(name: str, codes: np.ndarray, labels: Any, ordered: Any) -> pd.Categorical:
+    if codes.dtype.kind == "f":
+        codes = np.where(np.isnan(codes), -1, codes)
+    codes = integers(codes, f"the codes of {name!r}")
+    if codes.size and codes.max() >= len(labels):
+        raise FormatError(f"{name!r} has the code {codes.max()}, and {len(labels):,} categories")
+    categories = pd.Index(labels, tupleize_cols=False)
+    if codes.size and codes.min() < -1:  # R's NA is the lowest integer
+        codes = np.maximum(codes, -1)
+    if categories.hasnans or not categories.is_unique:  # R allows both, and pandas neither
+        renumbered, categories = categories.factorize()
+        codes = np.append(renumbered, -1)[codes]
+    is_ordered = ordered.lower() == "true" if isinstance(ordered, str) else bool(ordered)
+    return pd.Categorical.from_codes(codes, categories, is_ordered)
+
+
+def _nullable(node: Any, gaps: bool) -> Any:
+    values, mask = (nodes.values(node[name], gaps=gaps) for name in ("values", "mask"))
+    mask = mask.astype(bool)
+    if nodes.scalar(node, "encoding-type") == "nullable-boolean":
+        values = values.astype(bool)
+    if values.dtype != object:
+        return _NULLABLE.get(values.dtype.kind, pd.arrays.IntegerArray)(values, mask)
+    values[mask] = None
+    if nodes.scalar(node, "na-value") == "NaN":  # pandas 3 infers its default strings from these
+        return np.where(mask, np.nan, values)
+    return pd.array(values, dtype="string")
+
+
+def _by_anndata(node: Any) -> Any:
+    from anndata.io import read_elem
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        column = read_elem(node)
+    if np.ndim(column) != 1:
+        raise FormatError(f"{node.name!r} is not a column of a data frame")
+    return column
+
+
+def _from_records(records: np.ndarray, uns: Any) -> pd.DataFrame:
+    if not records.dtype.names:
+        raise FormatError("its annotations are an array without fields, not a data frame")
+    columns: dict[str, Any] = {}
+    for name in records.dtype.names:
+        columns[name] = column = nodes.decoded(np.ascontiguousarray(records[name]))
+        if uns is not None and column.dtype.kind in "iu" and f"{name}_categories" in uns:
+            labels = nodes.values(uns[f"{name}_categories"])
+            if (column < len(labels)).all():  # obs and var shared these, so they may be the other's
+                columns[name] = _categorical(name, column, labels, False)
+    return pd.DataFrame(columns).set_index(records.dtype.names[0])

@@ -1,0 +1,141 @@
+"""Opening HDF5 files, and reading their gzipped chunks on several threads.
+
+HDF5 inflates under a global lock, with zlib. Taking chunks raw and inflating them with libdeflate
+is faster on one thread, and lets the others work too.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import deflate
+import h5py
+import numpy as np
+from h5py import h5z
+
+from ...errors import FormatError
+from ..source import blaming
+
+SIGNATURE = b"\x89HDF\r\n\x1a\n"
+# For smaller chunks Python's share of the work outweighs the gain.
+_MIN_DIRECT_BYTES = 1 << 12
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[h5py.File]:
+    with blaming(path), _open(path) as file:
+        yield file
+
+
+def _open(path: Path) -> h5py.File:
+    try:
+        try:
+            return h5py.File(path, "r")
+        except OSError as error:
+            if "lock" not in str(error).replace("sblock", ""):
+                raise
+            return h5py.File(path, "r", locking=False)  # some file systems have no locks
+    except OSError as error:
+        sizes = re.search(r"truncated file: eof = (\d+).*stored_eof = (\d+)", str(error))
+        if sizes is None:
+            raise
+        raise FormatError(
+            f"the file is truncated: it has {int(sizes[1]):,} of its {int(sizes[2]):,} bytes. "
+            "Download or copy it again."
+        ) from error
+
+
+def readable(dataset: h5py.Dataset, *, gaps: bool = False) -> Any:
+    """The dataset as an array to slice, once its filters are loaded and its size is believed.
+
+    With `gaps`, chunks that were never written are allowed, and hold the fill value.
+    """
+    properties = dataset.id.get_create_plist()
+    filters = [properties.get_filter(at)[0] for at in range(properties.get_nfilters())]
+    if not all(map(h5z.filter_avail, filters)):
+        _load_plugins(dataset.name, filters)
+    whole = _is_whole(dataset, properties)
+    if not whole and not gaps:
+        raise FormatError(
+            f"{dataset.name!r} claims shape {dataset.shape}, and the file holds less than that. "
+            "The program that wrote it may have been interrupted."
+        )
+    direct = (
+        whole
+        and filters in ([h5z.FILTER_DEFLATE], [h5z.FILTER_SHUFFLE, h5z.FILTER_DEFLATE])
+        and dataset.dtype.kind in "iuf"
+        and dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype)
+        and math.prod(dataset.chunks) * dataset.dtype.itemsize >= _MIN_DIRECT_BYTES
+    )
+    return _Inflated(dataset, shuffled=len(filters) == 2) if direct else dataset
+
+
+def _is_whole(dataset: h5py.Dataset, properties: Any) -> bool:
+    if not dataset.size or dataset.is_virtual or properties.get_external_count():
+        return True
+    if dataset.chunks is None:
+        return 0 < dataset.id.get_storage_size() <= dataset.file.id.get_filesize()
+    needed = math.prod(-(-n // side) for n, side in zip(dataset.shape, dataset.chunks, strict=True))
+    return bool(dataset.id.get_num_chunks() >= needed)
+
+
+def _load_plugins(name: str, filters: list[int]) -> None:
+    try:
+        import hdf5plugin  # noqa: F401  (importing it registers its filters)
+    except ImportError as error:
+        raise ImportError(
+            f"{name!r} is compressed with a plug-in filter of HDF5: pip install hdf5plugin"
+        ) from error
+    for code in filters:
+        if not h5z.filter_avail(code):
+            raise FormatError(f"{name!r} needs the HDF5 filter {code}, which hdf5plugin lacks")
+
+
+class _Inflated:
+    """A gzipped dataset of numbers, of which every chunk is in the file."""
+
+    def __init__(self, dataset: h5py.Dataset, shuffled: bool) -> None:
+        self._dataset, self._shuffled = dataset, shuffled
+        self.shape, self.dtype, self.chunks = dataset.shape, dataset.dtype, dataset.chunks
+        self._chunk_bytes = math.prod(self.chunks) * self.dtype.itemsize
+
+    def __getitem__(self, key: slice | tuple[slice, ...]) -> np.ndarray:
+        cuts = (*(key if isinstance(key, tuple) else (key,)), *[slice(None)] * len(self.shape))
+        bounds = [cut.indices(n)[:2] for cut, n in zip(cuts, self.shape, strict=False)]
+        out = np.empty([stop - start for start, stop in bounds], self.dtype)
+        axes = [_overlaps(*bound, side) for bound, side in zip(bounds, self.chunks, strict=True)]
+        for overlaps in product(*axes):
+            corner, inside, target = zip(*overlaps, strict=True)
+            skipped, raw = self._dataset.id.read_direct_chunk(corner)
+            if skipped:  # the writer left a filter out for this chunk
+                where = zip(corner, inside, strict=True)
+                out[target] = self._dataset[tuple(slice(c + i.start, c + i.stop) for c, i in where)]
+                continue
+            try:
+                chunk = np.frombuffer(deflate.zlib_decompress(raw, self._chunk_bytes), np.uint8)
+            except deflate.DeflateError as error:
+                raise FormatError(
+                    f"the compressed chunk of {self._dataset.name!r} at {corner} is damaged. "
+                    "Download or copy the file again."
+                ) from error
+            if self._shuffled:
+                planes, chunk = chunk.reshape(self.dtype.itemsize, -1), np.empty_like(chunk)
+                for at, plane in enumerate(planes):
+                    chunk[at :: len(planes)] = plane
+            out[target] = chunk.view(self.dtype).reshape(self.chunks)[inside]
+        return out
+
+
+def _overlaps(start: int, stop: int, side: int) -> list[tuple[int, slice, slice]]:
+    """For each chunk that a range touches: its corner, and their overlap in it and in the range."""
+    found = []
+    for corner in range(start - start % side, stop if stop > start else 0, side):
+        low, high = max(start, corner), min(stop, corner + side)
+        found.append((corner, slice(low - corner, high - corner), slice(low - start, high - start)))
+    return found

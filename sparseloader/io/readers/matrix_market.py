@@ -1,0 +1,195 @@
+"""Matrix Market files.
+
+scipy's parser gets the text a chunk at a time, each under a header that is true of that chunk.
+So memory is bounded, and nothing is ever allocated for what the file's own header claims.
+"""
+
+from __future__ import annotations
+
+import io
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from inspect import signature
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import scipy.io
+
+from ...errors import FormatError
+from ...kernels.csr import Csr
+from ..canonical import checked_shape, require_rows
+from ..layouts import Dense
+from ..sorting import Entries, sorted_blocks
+from ..source import Part, Request, Source, numbered
+from . import text
+
+_FIELDS = {
+    "real": "real",
+    "double": "real",
+    "integer": "integer",
+    "unsigned-integer": "unsigned-integer",
+    "pattern": "pattern",
+}
+_SYMMETRIES = ("general", "symmetric", "skew-symmetric", "hermitian")
+_NUMBER = rb"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:[eEdD][-+]?\d+)?|(?i:nan|inf|infinity))"
+_MAX_DEFLATE_RATIO = 1032
+# From 1.15 scipy has this choice, and later versions warn unless it is made.
+_AS_ARRAY = {"spmatrix": False} if "spmatrix" in signature(scipy.io.mmread).parameters else {}
+
+
+@dataclass(frozen=True)
+class Header:
+    layout: str
+    field: str
+    symmetry: str
+    shape: tuple[int, int]
+    #: How many lines of entries follow, and the number of the first.
+    n_entries: int
+    first_line: int
+
+
+def recognises(head: str) -> bool:
+    return head.lstrip().lower().startswith(("%%matrixmarket", "%matrixmarket"))
+
+
+def read(path: Path, request: Request) -> Source:
+    with text.opened(path) as file:
+        header = _header(file)
+        with open(path, "rb") as raw:
+            ratio = {b"\x1f\x8b": _MAX_DEFLATE_RATIO, b"%%": 1}.get(raw.read(2), np.inf)
+            size = raw.seek(0, io.SEEK_END)
+        if 2 * header.n_entries > size * ratio:
+            raise FormatError(
+                f"its header claims {header.n_entries:,} entries, more than {size:,} bytes can "
+                "hold. It may have been cut short."
+            )
+        shape = checked_shape(header.shape[::-1] if request.transpose else header.shape)
+        require_rows(shape[0])
+
+    def blocks() -> Iterator[Csr]:
+        with text.opened(path) as file:
+            if _header(file) != header:
+                raise FormatError("the file changed while it was being read")
+            if header.layout == "array":
+                dense = _dense(file, header)
+                yield from Dense(shape, dense.T if request.transpose else dense).blocks(None)
+            else:
+                pieces = _entries(file, header, request.transpose)
+                yield from sorted_blocks(pieces, shape, request.scratch)
+
+    is_exact = header.layout == "coordinate" and header.symmetry == "general" and ratio == 1
+    # A compressed file's claim can't be checked before it is read, so nothing is sized by it.
+    return numbered(str(path), shape, blocks, header.n_entries if is_exact else None)
+
+
+def parts(path: Path) -> list[Part]:
+    with text.opened(path) as file:
+        header = _header(file)
+    return [
+        Part(
+            {},
+            "coo" if header.layout == "coordinate" else "dense",
+            header.field,
+            (),
+            header.n_entries,
+        )
+    ]
+
+
+def _header(file: IO[str]) -> Header:
+    lines = ((number, line.strip()) for number, line in enumerate(iter(file.readline, ""), 1))
+    banner = next((line for _, line in lines if line), "")
+    words = banner.lower().split()
+    if len(words) < 5 or not recognises(banner) or words[1] != "matrix":
+        raise FormatError(f"{banner[:80]!r} is not the first line of a Matrix Market matrix")
+    layout, field, symmetry = words[2:5]
+    if layout not in ("coordinate", "array") or field not in _FIELDS or symmetry not in _SYMMETRIES:
+        raise FormatError(
+            f"it is a {' '.join(words[2:5])!r} matrix, and a store holds real numbers in coordinate or array form"
+        )
+    number, line = next(((n, line) for n, line in lines if line and line[0] != "%"), (0, ""))
+    if len(line.split()) != (3 if layout == "coordinate" else 2) or not re.fullmatch(
+        r"[0-9\s]+", line
+    ):
+        raise FormatError(f"{line[:80]!r} is where the numbers of rows, columns and entries belong")
+    n_rows, n_columns, *count = map(int, line.split())
+    if symmetry != "general" and n_rows != n_columns:
+        raise FormatError(f"it is {symmetry} but not square: {n_rows:,} x {n_columns:,}")
+    triangle = n_rows * (n_rows + (-1 if symmetry == "skew-symmetric" else 1)) // 2
+    n_entries = count[0] if count else n_rows * n_columns if symmetry == "general" else triangle
+    return Header(layout, _FIELDS[field], symmetry, (n_rows, n_columns), n_entries, number + 1)
+
+
+def _entries(file: IO[str], header: Header, transpose: bool) -> Iterator[Entries]:
+    for line, chunk, count in _bodies(file, header):
+        matrix = _parse(header, line, chunk, f"{header.shape[0]} {header.shape[1]} {count}")
+        rows, columns = (matrix.col, matrix.row) if transpose else (matrix.row, matrix.col)
+        yield rows, columns, matrix.data
+
+
+def _dense(file: IO[str], header: Header) -> np.ndarray:
+    body = b"".join(chunk[:-1] for _, chunk, _ in _bodies(file, header)) + b"\n"
+    if not header.n_entries:
+        return np.zeros(header.shape)
+    return np.asarray(_parse(header, header.first_line, body, "{} {}".format(*header.shape)))
+
+
+def _bodies(file: IO[str], header: Header) -> Iterator[tuple[int, bytes, int]]:
+    """Chunks of well-formed entries, each with its first line's number and its count of entries.
+
+    scipy ignores whatever follows a number, and so would read ``1,5`` as 1.
+    """
+    n_indices = 2 * (header.layout == "coordinate")
+    width, total = n_indices + (header.field != "pattern"), 0
+    for line, chunk in text.chunks(file, header.first_line):
+        if b"%" in chunk:
+            chunk = re.sub(rb"%[^\n]*", b"", chunk)
+        codes = np.frombuffer(chunk, np.uint8)
+        is_word = codes > ord(" ")
+        n_words = np.count_nonzero(is_word[:-1] > is_word[1:])
+        is_end = codes == ord("\n")
+        n_lines = np.count_nonzero(is_end[:-1] < is_end[1:])  # those that aren't empty
+        if n_words != n_lines * width or chunk.translate(None, b"0123456789 \t\n.eE+-"):
+            _check_lines(chunk, line, n_indices, header.field != "pattern")
+            chunk = re.sub(rb"[dD]", b"e", chunk)  # Fortran's exponents
+        if b"+" in chunk:
+            chunk = re.sub(rb"(?<![eE])\+", b"", chunk)
+        total += n_words // width
+        if total > header.n_entries:
+            raise FormatError(
+                f"it has more entries than the {header.n_entries:,} that its header declares. "
+                "If they all belong, correct the count in the size line."
+            )
+        if n_words:
+            yield line, chunk, n_words // width
+    if total < header.n_entries:
+        raise FormatError(
+            f"its header declares {header.n_entries:,} entries, and it has only {total:,}. "
+            "It may have been truncated."
+        )
+
+
+def _check_lines(chunk: bytes, first_line: int, n_indices: int, has_value: bool) -> None:
+    fields = [rb"\d+"] * n_indices + [_NUMBER] * has_value
+    entry = rb"[ \t]*(?:" + rb"[ \t]+".join(fields) + rb"[ \t]*)?$"
+    bad = re.search(rb"(?m)^(?!" + entry + rb").*", chunk)
+    if bad:
+        line = first_line + chunk.count(b"\n", 0, bad.start())
+        expected = " ".join(["ROW", "COLUMN"][:n_indices] + ["VALUE"] * has_value)
+        raise FormatError(
+            f"line {line:,} is {bad[0][:80].decode()!r}, not {expected} with spaces between"
+        )
+
+
+def _parse(header: Header, first_line: int, body: bytes, sizes: str) -> Any:
+    field = header.field
+    if field.endswith("integer") and body.translate(None, b"0123456789 \t\n-"):
+        field = "real"  # R writes 100000 as 1e+05, even under "integer"
+    head = f"%%MatrixMarket matrix {header.layout} {field} {header.symmetry}\n{sizes}\n"
+    try:
+        return scipy.io.mmread(io.BytesIO(head.encode() + body), **_AS_ARRAY)
+    except (ValueError, OverflowError) as error:
+        cause = re.sub(r"^Line (\d+)", lambda m: f"line {int(m[1]) - 3 + first_line:,}", str(error))
+        raise FormatError(cause) from error
