@@ -2,7 +2,7 @@
 
 This is the one mechanism behind every tier. Rows on disk or in host memory are first *fetched*:
 taken, as they are stored, into a small matrix that goes to the training device. Rows that are
-packed are then unpacked there, a few batches at a time. Only the CPU's gather reads them as they are.
+packed are then unpacked there, a few batches at a time, unless a gather can read them as they are.
 """
 
 from __future__ import annotations

@@ -23,7 +23,7 @@ _COPY_BYTES = 32 << 20
 _HOST = torch.device("cpu")
 
 
-class ArrayFile:
+class OpenArray:
     """A 1-D array from byte `start` of a file. It stays open, so replacing the file is harmless."""
 
     def __init__(
@@ -38,7 +38,7 @@ class ArrayFile:
             raise FormatError(f"{path} has changed since it was opened. Load the store again.")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ArrayFile, (self.path, self.start, self.dtype, self.length, self._identity)
+        return OpenArray, (self.path, self.start, self.dtype, self.length, self._identity)
 
     @cached_property
     def offsets(self) -> np.ndarray:
@@ -60,7 +60,7 @@ class Assembler(Protocol):
         """A layout over `arrays`, on their device."""
 
     def check(self, layout: Layout, rows: np.ndarray) -> None:
-        """Raise `FormatError` unless this host layout of the files' `rows` is safe and canonical."""
+        """Raise `FormatError` unless this host layout of the files' `rows` is canonical."""
 
 
 class OnDisk(Layout):
@@ -74,9 +74,9 @@ class OnDisk(Layout):
 
     def __init__(
         self,
-        indptr: ArrayFile,
-        spans: ArrayFile,
-        arrays: tuple[ArrayFile, ...],
+        indptr: OpenArray,
+        spans: OpenArray,
+        arrays: tuple[OpenArray, ...],
         assembler: Assembler,
         target: torch.device,
         subset: np.ndarray | None = None,
@@ -173,7 +173,7 @@ class OnDisk(Layout):
         return _checked_lengths(self._spans, rows, self._arrays[0].length, self._arrays[0].length)
 
 
-def _checked_lengths(file: ArrayFile, rows: np.ndarray, end: int, longest: int) -> np.ndarray:
+def _checked_lengths(file: OpenArray, rows: np.ndarray, end: int, longest: int) -> np.ndarray:
     starts, ends = file.offsets[rows], file.offsets[rows + 1]
     wrong = (starts < 0) | (ends < starts) | (ends > end) | (ends - starts > longest)
     if wrong.any():

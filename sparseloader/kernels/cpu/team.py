@@ -72,7 +72,7 @@ def size() -> int:
 
 
 def work_alone() -> None:
-    """Keep the calling thread's kernels to itself: a second team would fight the first for cores."""
+    """Keep the calling thread's kernels to itself: two teams would fight for the cores."""
     _this_thread.alone = True
 
 
