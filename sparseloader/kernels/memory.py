@@ -29,7 +29,8 @@ def upload(host: Tensor | np.ndarray, device: torch.device) -> Tensor:
     memory, since a copy from pageable memory would wait for the GPU."""
     tensor = torch.from_numpy(host) if isinstance(host, np.ndarray) else host
     if device.type == "cuda" and tensor.device.type == "cpu":
-        return tensor.pin_memory().to(device, non_blocking=True)
+        with torch.cuda.device(device):  # or pinning would open a context on the first GPU
+            return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
 

@@ -190,7 +190,8 @@ class Matrix:
         if dtype not in self._gathers:
             self.check_output(dtype)
             gather = self.layout.gather(self.form, dtype, self.real_type(dtype))
-            if self.device.type == "cuda":  # its operands may next be used on another stream
+            # Its operands may next be used on another stream.
+            if self.device.type == "cuda" and self.form.vectors:
                 torch.cuda.current_stream(self.device).synchronize()
             self._gathers[dtype] = gather
         return self._gathers[dtype]
