@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-SUITES = ("loader", "ops", "ranked", "files", "tiers", "training", "peers", "tiles")
+SUITES = ("loader", "ops", "ranked", "files", "tiers", "training", "peers", "size", "tiles")
 _DTYPES = ("float32", "float16", "bfloat16", "float64")
 
 

@@ -1,0 +1,90 @@
+"""Imports point one way, and importing the package is cheap."""
+
+import ast
+import subprocess
+import sys
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+
+import sparseloader as sl
+
+PACKAGE = Path(sl.__file__).parent
+FLOORS = [
+    {"errors"},
+    {"kernels"},
+    {"store"},
+    {"io"},
+    {"loading", "ops"},
+    {"bench", "integrations"},
+    {"cli"},
+]
+FLOOR_OF = {place: floor for floor, places in enumerate(FLOORS) for place in places}
+#: One-line delegates, each importing inside its function.
+UPWARD = {("store/store.py", "io"), ("store/operators.py", "ops")}
+OPTIONAL = [
+    "anndata",
+    "cupy",
+    "h5py",
+    "hdf5plugin",
+    "lightning",
+    "scanpy",
+    "scvi",
+    "sklearn",
+    "torchdata",
+    "zarr",
+]
+
+
+def places_imported(path):
+    home = ".".join(path.relative_to(PACKAGE.parent).parent.parts)
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), home)
+            names = [f"{module}.{alias.name}" for alias in node.names]
+        else:
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        yield from (name.split(".")[1] for name in names if name.startswith("sparseloader."))
+
+
+def test_imports_point_down():
+    upward = set()
+    for path in PACKAGE.glob("*/**/*.py"):
+        own = path.relative_to(PACKAGE).parts[0]
+        for place in set(places_imported(path)) - {own, "__version__"}:
+            if FLOOR_OF[place] >= FLOOR_OF[own]:
+                upward.add((path.relative_to(PACKAGE).as_posix(), place))
+    assert upward == UPWARD
+
+
+def test_the_public_names():
+    assert sl.__all__ == [
+        "CSRStore",
+        "FormatError",
+        "SparseLoader",
+        "convert",
+        "load",
+        "ops",
+        "split",
+    ]
+    assert all(getattr(sl, name).__doc__ for name in sl.__all__)
+    with pytest.raises(AttributeError, match="Loader"):
+        sl.Loader  # noqa: B018
+
+
+@pytest.mark.parametrize(
+    ("code", "absent"),
+    [
+        ("from sparseloader import *", OPTIONAL),
+        ("import sparseloader.cli", [*OPTIONAL, "numba", "numpy", "pandas", "scipy", "torch"]),
+    ],
+    ids=["package", "command line"],
+)
+def test_nothing_is_imported_before_it_is_used(code, absent):
+    code += "\nimport sys; print(*sys.modules)"
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=PACKAGE.parent, capture_output=True, text=True, check=True
+    )
+    assert "sparseloader" in done.stdout.split()
+    assert set(absent) & set(done.stdout.split()) == set()
