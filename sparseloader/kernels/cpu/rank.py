@@ -20,7 +20,8 @@ from .numbers import inlined
 
 _GRAIN = 4
 _DIGIT_BITS = 10
-_BUCKETS = 1 << _DIGIT_BITS
+_LANES = 4
+_COUNTERS = _LANES << _DIGIT_BITS
 _PLACE = 0xFFFF_FFFF
 #: For each float type: the integer of its width, and the bits of infinity.
 _BITS = {torch.float32: (torch.int32, 0xFF << 23), torch.float64: (torch.int64, 0x7FF << 52)}
@@ -35,7 +36,7 @@ def rank(matrix: Csr, columns: Tensor, values: Tensor, mask: Tensor) -> None:
     scratch = torch.empty(n_threads * 2 * longest, dtype=torch.int64)
     launch(
         _rank, n_threads, matrix.indptr, matrix.indices, matrix.data.view(bits), matrix.n_rows,
-        infinity, scratch, torch.zeros(1, dtype=torch.int64), longest,
+        infinity, scratch, torch.zeros(1, dtype=torch.int64), longest, torch.uint32,
         mask.shape[1], columns, values.view(bits), mask.view(torch.uint8),
     )  # fmt: skip
 
@@ -46,6 +47,44 @@ def _key(bits: int, sign: int, infinity: int) -> int:
     magnitude = bits & ~sign
     key = bits if bits < 0 else magnitude ^ ~sign
     return -1 if magnitude > infinity else key
+
+
+@inlined
+def _digit(item: int, base: int, shift: int, n_buckets: int) -> int:
+    return int64(uint64(item - base) >> uint64(shift)) & n_buckets - 1
+
+
+@inlined
+def _distribute(
+    items: Any, out: Any, count: int, base: int, shift: int, width: int, starts: Any, lanes: int
+) -> None:
+    """One stable pass on `width` bits of ``item - base``, from bit `shift`.
+
+    Items with equal digits wait in turn for their counter. To shorten that, the row is cut into
+    `lanes` stretches with counters of their own, which are gone through side by side.
+    """
+    n_buckets, stretch = 1 << width, count // lanes
+    last_lane = advance(starts, lanes - 1)  # it takes the remainder too
+    for at in range(lanes * n_buckets):
+        starts[at] = 0
+    for k in range(stretch):
+        for lane in range(lanes):
+            starts[lanes * _digit(items[lane * stretch + k], base, shift, n_buckets) + lane] += 1
+    for k in range(lanes * stretch, count):
+        last_lane[lanes * _digit(items[k], base, shift, n_buckets)] += 1
+    total = 0
+    for at in range(lanes * n_buckets):
+        starts[at], total = total, total + starts[at]
+    for k in range(stretch):
+        for lane in range(lanes):
+            item = items[lane * stretch + k]
+            at = lanes * _digit(item, base, shift, n_buckets) + lane
+            place = starts[at]
+            starts[at], out[place] = place + 1, item
+    for k in range(lanes * stretch, count):
+        at = lanes * _digit(items[k], base, shift, n_buckets)
+        place = last_lane[at]
+        last_lane[at], out[place] = place + 1, items[k]
 
 
 @inlined
@@ -64,21 +103,12 @@ def _sort(items: Any, spare: Any, count: int, starts: Any) -> tuple[Any, Any]:
     widest = _DIGIT_BITS if count >= 256 else 6  # a short row doesn't pay for many buckets
     n_passes = (n_bits + widest - 1) // widest
     width = (n_bits + n_passes - 1) // n_passes
-    base, digit = int64(least) << 32, (1 << width) - 1
+    base = int64(least) << 32
+    if n_passes == 1:  # counts, most of which are equal
+        _distribute(items, spare, count, base, 32 + low, width, starts, _LANES)
+        return spare, items
     for turn in range(n_passes):
-        shift = 32 + low + turn * width
-        for bucket in range(digit + 1):
-            starts[bucket] = 0
-        for k in range(count):
-            starts[int64(uint64(items[k] - base) >> uint64(shift)) & digit] += 1
-        total = 0
-        for bucket in range(digit + 1):
-            starts[bucket], total = total, total + starts[bucket]
-        for k in range(count):
-            item = items[k]
-            bucket = int64(uint64(item - base) >> uint64(shift)) & digit
-            place = starts[bucket]
-            starts[bucket], spare[place] = place + 1, item
+        _distribute(items, spare, count, base, 32 + low + turn * width, width, starts, 1)
         items, spare = spare, items
     return items, spare
 
@@ -86,11 +116,11 @@ def _sort(items: Any, spare: Any, count: int, starts: Any) -> tuple[Any, Any]:
 @inlined
 def _rank(
     work: Any, indptr: Any, indices: Any, data: Any, n_rows: int,
-    infinity: int, scratch: Any, scratch_used: Any, longest: int,
+    infinity: int, scratch: Any, scratch_used: Any, longest: int, counter: Any,
     width: int, columns: Any, values: Any, mask: Any,
 ) -> None:  # fmt: skip
     items = advance(scratch, fetch_add(scratch_used, 2 * longest))
-    spare, starts = advance(items, longest), on_stack(scratch, _BUCKETS)
+    spare, starts = advance(items, longest), on_stack(counter, _COUNTERS)
     sign = -1 << 8 * item_size(data) - 1
     first, last = claim(work, n_rows, _GRAIN)
     while first < last:
