@@ -6,8 +6,10 @@ with any normalising already done, as their users would, so that it costs them n
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -47,22 +49,37 @@ class Arrays:
 
 
 def gpu_contenders(job: Job, store: CSRStore) -> dict[str, Contender]:
-    """The rivals that can run here. Two of them need CuPy."""
-    arrays = Arrays.of(job)
-    ways = {"portable back end": _portable(job, store), "torch COO": _torch_coo(job, arrays)}
+    """The rivals that can run here. Two need CuPy, and all need more memory than the store."""
+    arrays = cache(partial(Arrays.of, job))
+    ways: dict[str, Callable[[], Densify]] = {
+        "portable back end": lambda: _portable(job, store),
+        "torch COO": lambda: _torch_coo(job, arrays()),
+    }
     if kernels.backend_for(job.device).NAME == "cuda":
-        ways["zero, then scatter"] = _zero_then_scatter(job, arrays)
+        ways["zero, then scatter"] = lambda: _zero_then_scatter(job, arrays())
         if job.device.type == "cuda" and job.matrix.nnz <= np.iinfo(np.int32).max:
-            ways["cupyx"] = _cupyx(job, arrays)
-    return {name: shuffled_epochs(job, densify) for name, densify in ways.items()}
+            ways["cupyx"] = lambda: _cupyx(job, arrays())
+    contenders = {}
+    for name, prepare in ways.items():
+        try:
+            contender = shuffled_epochs(job, prepare())
+            next(iter(contender()))
+        except Exception as error:  # another library's failure shouldn't cost all the figures
+            message = f"{name} is left out: {type(error).__name__}: {error}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        else:
+            contenders[name] = contender
+    return contenders
+
+
+def torch_coo(job: Job) -> Contender:
+    """torch's own way, on any device: ``index_select().to_dense()`` on a COO tensor."""
+    return shuffled_epochs(job, _torch_coo(job, Arrays.of(job)))
 
 
 def shuffled_epochs(job: Job, densify: Densify) -> Contender:
-    generator = torch.Generator(job.device).manual_seed(0)
-
     def epoch() -> Iterator[tuple[Tensor, Tensor]]:
-        order = torch.randperm(job.matrix.shape[0], generator=generator, device=job.device)
-        for rows in order.split(job.batch_size):
+        for rows in torch.randperm(job.matrix.shape[0], device=job.device).split(job.batch_size):
             yield rows, densify(rows)
 
     return epoch

@@ -5,7 +5,7 @@ import torch
 
 import sparseloader as sl
 from sparseloader.bench.contenders import Job
-from sparseloader.bench.gpu_contenders import SCATTER_FILE, gpu_contenders
+from sparseloader.bench.gpu_contenders import SCATTER_FILE, gpu_contenders, torch_coo
 from sparseloader.bench.settings import Settings
 from sparseloader.bench.suites import tiles
 from sparseloader.kernels.cuda import runtime
@@ -29,13 +29,24 @@ def test_rivals_make_the_right_batches(mode, dtype, normalised):
         for name, contender in contenders.items():
             job.check(name, contender)
     assert list(contenders) == ["portable back end", "torch COO", "zero, then scatter"]
-    assert [blocks for _, blocks in launches] == [16, 16, 8]
+    assert [blocks for _, blocks in launches] == [16, 16, 16, 8]  # a trial, then the epoch
 
 
 def test_without_cupy_only_torchs_rivals_run():
     job = Job(counts(), 8, CPU)
     contenders = gpu_contenders(job, sl.load(job.matrix, device="cpu"))
     assert list(contenders) == ["portable back end", "torch COO"]
+    job.check("torch COO", torch_coo(job))
+
+
+def test_a_rival_that_cannot_run_is_left_out_aloud(monkeypatch):
+    def refuse(*args, **kwargs):
+        raise torch.OutOfMemoryError("no room")
+
+    job = Job(counts(), 8, CPU)
+    monkeypatch.setattr(torch, "sparse_coo_tensor", refuse)
+    with pytest.warns(RuntimeWarning, match="torch COO is left out.*no room"):
+        assert list(gpu_contenders(job, sl.load(job.matrix, device="cpu"))) == ["portable back end"]
 
 
 def test_the_hand_written_kernel_compiles():

@@ -18,6 +18,11 @@ pytestmark = [
 X = counts(300, 101)
 DENSE = X.toarray()
 LOGGED = np.log1p(10 * DENSE / DENSE.sum(1, keepdims=True).clip(1))
+TIERS = {
+    "plain": {"device": "cuda"},
+    "packed": {"device": "cuda", "packed": True},
+    "host": {"device": "cpu"},
+}
 
 
 def keep_busy():
@@ -98,13 +103,9 @@ def test_a_second_device():
 
 
 @pytest.mark.parametrize("output", ["dense", "csr", "ranked"])
-@pytest.mark.parametrize(
-    "where",
-    [{"device": "cuda"}, {"device": "cuda", "packed": True}, {"device": "cpu"}],
-    ids=["plain", "packed", "host"],
-)
-def test_an_epoch_never_waits(where, output):
-    view = sl.load(X, obs={"y": np.arange(300)}, **where).normalize_total(10).log1p()
+@pytest.mark.parametrize("tier", TIERS)
+def test_an_epoch_never_waits(tier, output):
+    view = sl.load(X, obs={"y": np.arange(300)}, **TIERS[tier]).normalize_total(10).log1p()
     options = {"output": output, "max_length": 5 if output == "ranked" else None}
     loader = sl.SparseLoader(view, 64, shuffle=True, obs=["y"], device="cuda", **options)
     list(loader)

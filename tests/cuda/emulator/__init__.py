@@ -53,11 +53,14 @@ def emulate(mode, edit=None):
 
         return launch
 
+    def data_ptr(tensor):
+        return tensors.note(tensor)
+
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(runtime, "load", load))
         stack.enter_context(mock.patch.object(runtime, "prepared", tuple))
         stack.enter_context(mock.patch.object(kernels, "backend_for", return_value=cuda))
-        stack.enter_context(mock.patch.object(torch.Tensor, "data_ptr", lambda t: tensors.note(t)))
+        stack.enter_context(mock.patch.object(torch.Tensor, "data_ptr", data_ptr))
         yield launches
 
 
