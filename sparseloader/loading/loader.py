@@ -89,6 +89,9 @@ class SparseLoader(IterableDataset[Batch]):
     (2, {'y': ['a', 'b']})
     """
 
+    #: Lightning reads this from whatever has a `sampler`.
+    batch_sampler = None
+
     def __init__(
         self,
         store: CSRStore | Mapping[str, CSRStore],
@@ -134,7 +137,7 @@ class SparseLoader(IterableDataset[Batch]):
 
         obs, obsm = keyed(obs, "obs"), keyed(obsm, "obsm")
         require_distinct_keys([*stores, "index", *obs, *obsm])
-        target = first.device if device is None else resolve_device(device)
+        target = first._matrix.layout.loader_device if device is None else resolve_device(device)
         outputs = choose_outputs(stores, output, dtype, max_length)
         shard = first._matrix.shard
         labels, self.categories = encode_annotations(

@@ -19,6 +19,9 @@ from .staging import Staged
 
 # A batch that the user keeps holds on to the others of its launch.
 _MAX_BATCHES_A_LAUNCH = 64
+# BLAS picks its kernel, and so its rounding, by an operand's address. Batches all start at a
+# multiple of this, or a resumed run, whose launches begin elsewhere, would end with other weights.
+_ALIGNMENT = 64
 
 
 class Output(Protocol):
@@ -33,7 +36,9 @@ class Dense:
     def batches(self, staged: Staged, sizes: list[int], memory: Recycler) -> Iterator[Tensor]:
         dtype, n_columns = self.dtype, staged.matrix.shape[1]
         gather, rows = staged.gather(dtype)
-        launches = _launches(staged, sizes, n_columns * dtype.itemsize)
+        row_bytes = n_columns * dtype.itemsize
+        budget = staged.backend.LAUNCH_BYTES if _stay_aligned(sizes, row_bytes) else 0
+        launches = _launches(sizes, row_bytes, budget)
         counts = list(map(sum, launches))
         for parts, count, chosen in zip(
             launches, counts, rows.split_with_sizes(counts), strict=True
@@ -96,7 +101,8 @@ class Ranked:
     def batches(self, staged: Staged, sizes: list[int], memory: Recycler) -> Iterator[RankedBatch]:
         csr, form = staged.read()
         values = staged.backend.values(csr, form, self.exact, staged.matrix.real_type(self.exact))
-        launches = _launches(staged, sizes, self.max_length * (9 + self.exact.itemsize))
+        row_bytes = self.max_length * (9 + self.exact.itemsize)
+        launches = _launches(sizes, row_bytes, staged.backend.LAUNCH_BYTES)
         blocks = _parts(csr, values, staged.offsets, list(map(sum, launches)))
         for parts, block in zip(launches, blocks, strict=True):
             made = [self._rank(staged, block, memory)]
@@ -113,9 +119,13 @@ class Ranked:
         return RankedBatch(columns, values.to(self.dtype), mask)
 
 
-def _launches(staged: Staged, sizes: list[int], row_bytes: int) -> list[list[int]]:
+def _stay_aligned(sizes: list[int], row_bytes: int) -> bool:
+    return not any(size * row_bytes % _ALIGNMENT for size in set(sizes[:-1]))
+
+
+def _launches(sizes: list[int], row_bytes: int, budget: int) -> list[list[int]]:
     """The sizes of the batches that each launch makes."""
-    fit = staged.backend.LAUNCH_BYTES // max(1, max(sizes) * row_bytes)
+    fit = budget // max(1, max(sizes) * row_bytes)
     together = min(max(1, fit), _MAX_BATCHES_A_LAUNCH)
     return [sizes[start : start + together] for start in range(0, len(sizes), together)]
 
@@ -137,4 +147,7 @@ def _csr_tensor(indptr: Tensor, indices: Tensor, data: Tensor, shape: tuple[int,
 def separate(tensor: Tensor, sizes: list[int]) -> list[Tensor]:
     """Consecutive parts of a tensor that nothing else will use, each with a version counter of its
     own: with plain slices, changing one in place would spoil the backward pass of another."""
-    return list(tensor.unsafe_split_with_sizes(sizes))
+    parts = tensor.unsafe_split_with_sizes(sizes)
+    if tensor.is_floating_point() and not _stay_aligned(sizes, tensor.nbytes // sum(sizes)):
+        return [part.clone() for part in parts]
+    return list(parts)

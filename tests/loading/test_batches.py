@@ -42,6 +42,18 @@ def test_an_epoch_of_many_windows(device):
     assert torch.equal(torch.cat([batch["X"] for batch in batches]).cpu(), dense[index])
 
 
+@pytest.mark.parametrize("batch_size", [5, 16])
+def test_floats_are_aligned_like_fresh_tensors(backend, device, batch_size):
+    # A matrix product rounds differently at other addresses, which an exact resume would notice.
+    store, _ = labelled(device=device)
+    store.obs["depth"] = 0.5
+    ranked = sl.SparseLoader(store, batch_size, output="ranked", max_length=3)
+    tensors = [batch["X"].values for batch in ranked]
+    for batch in sl.SparseLoader(store, batch_size, obs="depth"):
+        tensors += [batch["X"], batch["depth"]]
+    assert {tensor.data_ptr() % 64 for tensor in tensors} == {0}
+
+
 def test_a_dataloader_passes_batches_through(device):
     store, _ = labelled(device=device)
     direct, inner = (sl.SparseLoader(store, 10, shuffle=True) for _ in range(2))

@@ -1,4 +1,4 @@
-"""Real torchrun jobs: one of 2 ranks is killed, and then 2 and 3 ranks go on from its checkpoint."""
+"""Real torchrun jobs: one of 2 ranks is killed, and 2 and 3 ranks go on from its checkpoint."""
 
 import numpy as np
 import pytest

@@ -1,0 +1,138 @@
+"""A Lightning data module over a store."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from ..loading.arguments import named_stores
+from ..loading.loader import SparseLoader
+from ..loading.split import split as split_rows
+from ..store.indexing import host_rows
+from ..store.store import CSRStore
+
+try:
+    from lightning.pytorch import LightningDataModule
+except ModuleNotFoundError as error:
+    raise ImportError("this needs Lightning: pip install 'sparseloader[lightning]'") from error
+
+__all__ = ["SparseDataModule"]
+
+Stores = CSRStore | Mapping[str, CSRStore]
+
+_FOR_TRAINING_ONLY = ("shuffle", "drop_last", "min_batch_size", "weights", "balance", "block_size")
+
+
+class SparseDataModule(LightningDataModule):
+    """Training, validation and test loaders over one store, split by rank and resumable.
+
+    Parameters
+    ----------
+    store
+        What `SparseLoader` takes, or a function that returns it. With several GPUs pass a
+        function: each rank calls it once its own GPU is current.
+    batch_size
+        Rows in a batch, for each rank.
+    split
+        The training, validation and test parts, of which the last two may be left out: either
+        fractions, or rows.
+    stratify, groups
+        As for `sparseloader.split`, when `split` is fractions.
+    seed
+        For the split and the shuffle.
+    **options
+        For `SparseLoader`. `shuffle` defaults to True. It, `drop_last`, `min_batch_size`,
+        `weights`, `balance` and `block_size` apply to training only.
+
+    Examples
+    --------
+    >>> data = SparseDataModule(sl.load(np.eye(10)), batch_size=4, split=(0.8, 0.2))
+    >>> len(data.train_dataloader()), len(data.val_dataloader())
+    (2, 1)
+    """
+
+    def __init__(
+        self,
+        store: Stores | Callable[[], Stores],
+        batch_size: int = 128,
+        *,
+        split: Sequence[Any] = (0.9, 0.1),
+        stratify: Any = None,
+        groups: Any = None,
+        seed: int = 0,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        if not isinstance(split, Sequence | np.ndarray) or not 1 <= len(split) <= 3:
+            raise ValueError("split must be one to three fractions, or as many arrays of rows")
+        if "rows" in options:
+            raise TypeError("give the rows of each part in `split`, not in `rows`")
+        self._by_fractions = all(isinstance(part, Real) for part in split)
+        if not self._by_fractions and (stratify is not None or groups is not None):
+            raise ValueError("stratify and groups need fractions in `split`, not rows")
+        self.batch_size = batch_size
+        self._source, self._split = store if callable(store) else named_stores(store), split
+        self._split_options = {"stratify": stratify, "groups": groups, "seed": seed}
+        self._options = {"shuffle": True, "seed": seed, **options}
+        if len(split) == 1 or (self._by_fractions and not split[1]):
+            self.val_dataloader = None  # type: ignore[assignment]  # Lightning's "has none"
+
+    @cached_property
+    def rows(self) -> tuple[np.ndarray, ...]:
+        """The row numbers of the training, validation and test parts. An absent part is empty."""
+        store = next(iter(self._stores.values()))
+        if self._by_fractions:
+            parts = list(split_rows(store, self._split, **self._split_options))
+        else:
+            parts = [host_rows(rows, len(store)) for rows in self._split]
+        return (*parts, *[np.empty(0, np.int64)] * (3 - len(parts)))
+
+    @property
+    def categories(self) -> dict[str, list[Any]]:
+        """For each batch key that holds codes, the names that they stand for."""
+        return self._loader(None).categories
+
+    def train_dataloader(self) -> SparseLoader:
+        return self._loader(self.rows[0], training=True)
+
+    def val_dataloader(self) -> SparseLoader | list[SparseLoader]:
+        return self._held_out(1)
+
+    def test_dataloader(self) -> SparseLoader | list[SparseLoader]:
+        return self._held_out(2)
+
+    def predict_dataloader(self) -> SparseLoader:
+        """Every row, in order. Ranks share them, and ``batch["index"]`` tells which came."""
+        return self._loader(None)
+
+    @cached_property
+    def _stores(self) -> dict[str, CSRStore]:
+        return named_stores(self._source()) if callable(self._source) else self._source
+
+    def _held_out(self, part: int) -> SparseLoader | list[SparseLoader]:
+        """No loaders for an empty part, which is how Lightning is told to skip a loop."""
+        matrix = next(iter(self._stores.values()))._matrix
+        rows = self.rows[part]
+        return self._loader(rows) if any(matrix.from_all_ranks(len(rows))) else []
+
+    def _loader(self, rows: Any, training: bool = False, **overrides: Any) -> SparseLoader:
+        options = {
+            name: value
+            for name, value in self._options.items()
+            if training or name not in _FOR_TRAINING_ONLY
+        }
+        if self.trainer is not None and "device" not in options:
+            # Batches are made on the model's device, so only sparse rows ever cross to it.
+            device = options["device"] = self.trainer.strategy.root_device
+            self._stores = {
+                key: store.to(device) if store.device.type == device.type else store
+                for key, store in self._stores.items()
+            }
+        return self._build(rows, options | overrides)
+
+    def _build(self, rows: np.ndarray | None, options: dict[str, Any]) -> SparseLoader:
+        return SparseLoader(self._stores, self.batch_size, rows=rows, **options)

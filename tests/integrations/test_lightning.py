@@ -1,0 +1,109 @@
+import numpy as np
+import pytest
+
+import sparseloader as sl
+from tests.loading.stores import flat, labelled, rows_of
+from tests.torchrun import torchrun
+
+pytest.importorskip("lightning")
+
+from tests.integrations import lightning_job
+from tests.integrations.lightning_job import Recorder, data, fit, saver, trainer
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:GPU available but not used"),
+    pytest.mark.filterwarnings("ignore:.*LeafSpec"),
+]
+
+
+@pytest.fixture
+def store():
+    return labelled()[0]
+
+
+def test_fit_gives_the_loaders_own_epochs(device):
+    store, _ = labelled(device=device)
+    result = fit(data(store, stratify="kind", seed=3), accelerator=device.type)
+    train, validation = sl.split(store, (0.8, 0.2), stratify="kind", seed=3)
+    loader = sl.SparseLoader(store, 20, shuffle=True, seed=3, rows=train)
+    assert result["trained"] == rows_of(loader) + rows_of(loader) + rows_of(loader)
+    assert np.concatenate(result["validated"]).tolist() == validation.tolist() * 3
+
+
+@pytest.mark.filterwarnings("ignore:Be aware that when using `ckpt_path`, callbacks")
+@pytest.mark.parametrize(
+    ("when", "options"),
+    [
+        ({"every_n_train_steps": 1}, {}),
+        ({"save_on_train_epoch_end": True}, {}),
+        ({"save_on_train_epoch_end": False}, {}),
+        ({"save_on_train_epoch_end": False}, {"val_check_interval": 2}),
+        ({"every_n_train_steps": 1}, {"limit_train_batches": 3}),
+    ],
+    ids=["step", "epoch", "validation", "mid-epoch validation", "short epochs"],
+)
+def test_the_same_batches_and_weights_follow_every_checkpoint(store, tmp_path, when, options):
+    whole = fit(data(store), callbacks=saver(tmp_path, **when), **options)
+    checkpoints = list(tmp_path.glob("*.ckpt"))
+    assert len(checkpoints) >= 3
+    for checkpoint in checkpoints:
+        resumed = fit(data(store), checkpoint, **options)
+        assert resumed["trained"] == whole["trained"][int(checkpoint.stem) :], checkpoint.stem
+        assert resumed["weights"] == whole["weights"]
+
+
+def test_bare_loaders_need_no_data_module(store):
+    options = {"batch_size": 50, "shuffle": True, "obs": ["kind", "number"]}
+    model, reference = Recorder(), sl.SparseLoader(store, **options)
+    validation = sl.SparseLoader(store, rows=[5, 6], obs="number")
+    trainer().fit(model, sl.SparseLoader(store, **options), validation)
+    assert model.trained == [rows for _ in range(3) for rows in rows_of(reference)]
+    assert model.validated == [[5, 6]] * 3
+
+
+@pytest.mark.filterwarnings("ignore:You defined a `validation_step` but have no")
+@pytest.mark.parametrize("split", [(1,), (1, 0, 0)])
+def test_no_validation_part(store, split):
+    result = fit(data(store, 200, split=split))
+    assert (flat(result["trained"][:1]), result["validated"]) == (list(range(103)), [])
+
+
+@pytest.mark.filterwarnings("ignore:Total length of `list` across ranks is zero")
+def test_given_rows_and_options_for_training_only(store):
+    module = data(lambda: store, 8, split=(range(50), [], slice(90, None)), drop_last=True)
+    model, runner = Recorder(), trainer()
+    runner.fit(model, module)
+    assert (len(model.trained), model.validated) == (18, [])
+    assert max(flat(model.trained)) == 49
+    runner.test(model, module, verbose=False)
+    assert flat(model.validated) == list(range(90, 103))
+    assert np.concatenate(runner.predict(model, module)).tolist() == list(range(103))
+    assert module.categories == {"kind": ["a", "b", "c"]}
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"split": 0.1}, ValueError, "one to three"),
+        ({"split": ([0], [1]), "groups": "kind"}, ValueError, "fractions"),
+        ({"rows": [0]}, TypeError, "`split`"),
+    ],
+)
+def test_bad_arguments(store, options, error, message):
+    with pytest.raises(error, match=message):
+        data(store, **options)
+
+
+def test_two_ranks_train_and_resume_mid_epoch(tmp_path):
+    reports = torchrun(lightning_job.__file__, folder=tmp_path)
+    for kind in ("whole", "shard"):
+        first = [report[kind]["first"] for report in reports]
+        assert [len(rank["trained"]) for rank in first] == [15, 15]
+        held_out = sorted(set(flat(*(rank["validated"] for rank in first))))
+        for start in (0, 5, 10):
+            epoch = (rank["trained"][start : start + 5] for rank in first)
+            assert flat(*epoch, [held_out]) == list(range(103))
+        for report, whole in zip(reports, first, strict=True):
+            resumed = report[kind]["resumed"]
+            assert resumed["trained"] == whole["trained"][7:]
+            assert resumed["weights"] == first[0]["weights"]

@@ -1,0 +1,99 @@
+"""The real `SCVI`, trained from a store and compared with itself on an AnnData."""
+
+import numpy as np
+import pytest
+import torch
+
+import sparseloader as sl
+
+scvi = pytest.importorskip("scvi")
+
+from sparseloader.integrations.scvi import SCVIDataModule  # noqa: E402
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:GPU available but not used"),
+    pytest.mark.filterwarnings("ignore:.*LeafSpec"),
+]
+N = 286  # so that the training part would end on a batch of one row
+
+
+@pytest.fixture
+def store(device):
+    rng = np.random.default_rng(0)
+    kind, donor = rng.integers(2, size=N), rng.integers(3, size=N)
+    rates = rng.gamma(0.5, 4, (2, 60))[kind] * rng.uniform(0.8, 1.2, (3, 60))[donor]
+    obs = {
+        "kind": np.array(["B", "T"])[kind],
+        "donor": np.array(["d1", "d2", "d3"])[donor],
+        "lane": rng.choice(["x", "y"], N),
+        "age": rng.random(N),
+    }
+    return sl.load(rng.poisson(rates), obs=obs, device=device)
+
+
+@pytest.mark.parametrize(
+    "covariates",
+    [
+        {},
+        {
+            "labels_key": "kind",
+            "categorical_covariate_keys": ["lane"],
+            "continuous_covariate_keys": ["age"],
+            "size_factor_key": "age",
+        },
+    ],
+    ids=["batch", "everything"],
+)
+def test_train_save_load_and_get_latents(store, tmp_path, covariates):
+    torch.manual_seed(0)
+    data = SCVIDataModule(store, 32, batch_key="donor", **covariates)
+    assert (data.n_obs, data.n_vars, data.n_batch, data.n_train) == (N, 60, 3, 257)
+    model = scvi.model.SCVI(data.adata, n_latent=4, encode_covariates=True)
+    model.train(
+        datamodule=data,
+        max_epochs=8,
+        accelerator=store.device.type,
+        early_stopping=True,
+        log_every_n_steps=1,
+        default_root_dir=tmp_path,
+        enable_progress_bar=False,
+    )
+    for part in ("train", "validation"):
+        elbo = model.history[f"elbo_{part}"].to_numpy(float).ravel()
+        assert elbo[-1] < 0.9 * elbo[0]
+    np.testing.assert_array_equal(model.validation_indices, data.rows[1])
+
+    latents = model.get_latent_representation(dataloader=data.inference_dataloader())
+    is_t = (store.obs["kind"] == "T").to_numpy()
+    distances = [np.linalg.norm(latents - latents[m].mean(0), axis=1) for m in (~is_t, is_t)]
+    assert (np.argmin(distances, axis=0) == is_t).mean() > 0.95
+    with pytest.raises(RuntimeError, match="holds no counts"):
+        model.get_latent_representation()
+
+    model.save(tmp_path / "model")
+    on_anndata = scvi.model.SCVI.load(tmp_path / "model", adata=store.to_anndata())
+    np.testing.assert_allclose(on_anndata.get_latent_representation(), latents, atol=1e-4)
+
+    # By itself, a store without the first donor would give the others different codes.
+    rows = np.flatnonzero(store.obs["donor"] != "d1")
+    other = SCVIDataModule(store.take(rows), batch_key="donor")
+    loaded = scvi.model.SCVI.load(
+        tmp_path / "model", adata=other.adata, accelerator=store.device.type
+    )
+    again = loaded.get_latent_representation(dataloader=other.inference_dataloader())
+    np.testing.assert_allclose(again, latents[rows], atol=1e-4)
+
+
+def test_batches_have_the_shapes_that_scvi_expects(store):
+    batch = next(iter(SCVIDataModule(store, 16, batch_key="donor").train_dataloader()))
+    assert {key: (tuple(value.shape), value.dtype) for key, value in batch.items()} == {
+        "X": ((16, 60), torch.float32),
+        "index": ((16,), torch.int64),
+        "batch": ((16, 1), torch.int64),
+        "labels": ((16, 1), torch.int64),
+    }
+
+
+def test_an_unknown_column_is_named(store):
+    with pytest.raises(KeyError, match="'donor'"):
+        SCVIDataModule(store, batch_key="patient")
