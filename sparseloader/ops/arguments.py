@@ -43,7 +43,9 @@ def dense_tensor(name: str, value: Any, allow_complex: bool = False) -> Tensor:
             array = np.asarray(value)
             if array.dtype.kind in "biuf" + "c" * allow_complex:
                 # torch takes no read-only, reversed or byte-swapped array.
-                return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), "CW"))
+                return torch.from_numpy(
+                    np.require(array, array.dtype.newbyteorder("="), ["C", "W"])
+                )
     raise TypeError(
         f"{name} must be a dense{'' if allow_complex else ', real'} tensor or array, not {found}"
     )

@@ -27,7 +27,7 @@ from ..store.matrix import BLOCK_NNZ, Matrix
 DENSE_FROM = {"cpu": 0.4, "cuda": 0.03}
 #: The most cells in a dense temporary.
 BLOCK_CELLS = 1 << 23
-_GRAM_NNZ = 1 << 20  # the kernel jumps between rows, so a block should fit the last-level cache
+_GRAM_NNZ = 1 << 18  # the kernel jumps between rows, so a block should stay in the cache
 _LINE = 64
 _PAGE_FRACTION = 16 * _LINE
 

@@ -40,6 +40,12 @@ def matmul(a: Any, b: Any) -> Tensor:
     >>> sl.ops.matmul(torch.ones(5, 4, 2), store).shape
     torch.Size([5, 4, 3])
     """
+    if torch.compiler.is_compiling():  # kernels over raw pointers can't be traced
+        return torch.compiler.disable(_matmul)(a, b)
+    return _matmul(a, b)
+
+
+def _matmul(a: Any, b: Any) -> Tensor:
     store_first = isinstance(a, CSRStore)
     if store_first == isinstance(b, CSRStore):
         raise TypeError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -60,7 +61,9 @@ def highly_variable(
         )
     rows = logged._fit_rows(fit_rows)
     if batch_key is None:
-        scores = _scores(*_unlogged_moments(matrix, rows)[1:])
+        count, mean, variance = _unlogged_moments(matrix, rows)
+        _require_rows(count)
+        scores = _scores(mean, variance)
         ranking = np.argsort(-scores, kind="stable")[: np.count_nonzero(~np.isnan(scores))]
     else:
         ranking = _ranking_over_batches(
@@ -76,8 +79,10 @@ def _ranking_over_batches(
     rows = rows[np.argsort(codes[rows], kind="stable")]
     edges = np.searchsorted(codes[rows], np.arange(n_batches + 1))
     votes, total, scored = np.zeros((3, matrix.shape[1]))
-    for start, stop in zip(edges[:-1], edges[1:], strict=True):  # noqa: RUF007
+    largest = 0
+    for start, stop in pairwise(edges):
         count, mean, variance = _unlogged_moments(matrix, rows[start:stop])
+        largest = max(largest, count)
         if not count:
             continue
         # A column that the batch lacks stays out of its bins, gets no vote, and scores 0.
@@ -90,10 +95,16 @@ def _ranking_over_batches(
             votes += present & (scores >= best[0])
         total += np.where(defined, scores, 0)
         scored += defined
-    if not scored.any() and matrix.shape[1]:
-        raise ValueError("batch_key leaves no batch with two or more rows to compare")
+    _require_rows(largest)
     with np.errstate(invalid="ignore"):
         return np.lexsort((-total / scored, -votes))
+
+
+def _require_rows(count: int) -> None:
+    if count < 2:
+        raise ValueError(
+            f"highly_variable() needs at least 2 rows, in one batch, to fit on, and has {count}"
+        )
 
 
 def _unlogged_moments(

@@ -112,6 +112,13 @@ def test_a_first_layer_gets_the_gradients_of_a_dense_batch(route, device, autoca
     torch.testing.assert_close(*results, **tolerance)
 
 
+def test_inside_a_compiled_function(device):
+    store, x = view_and_dense("raw", device)
+    weight = randn(37, 4, device=device).requires_grad_()
+    torch.compile(lambda w: 2 * (store @ w).sum(), backend="eager")(weight).backward()
+    np.testing.assert_allclose(as_numpy(weight.grad)[:, 0], 2 * x.sum(0))
+
+
 def test_the_result_may_be_changed_in_place(device):
     store, x = view_and_dense("raw", device)
     for k in (16, 1000):

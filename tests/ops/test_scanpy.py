@@ -66,12 +66,15 @@ def test_constant_columns_are_never_picked(device):
     assert picked.tolist() == np.flatnonzero(x.std(0)).tolist()
 
 
-def test_values_that_are_not_logged_are_refused(device):
+def test_bad_input_is_refused(device):
     store = sl.load(counts(), device=device)
     with pytest.raises(ValueError, match=r"log1p\(\) on counts"):
         sl.ops.highly_variable(store * 1000, 5)
     with pytest.raises(ValueError, match="before scale"):
         sl.ops.highly_variable(store.log1p().scale(), 5)
+    for batch_key, rows in [(None, [2]), (np.arange(60), None)]:
+        with pytest.raises(ValueError, match="at least 2 rows"):
+            sl.ops.highly_variable(store.log1p(), 5, batch_key=batch_key, fit_rows=rows)
     with pytest.raises(ValueError, match="n_top"):
         sl.ops.highly_variable(store.log1p(), 0)
 
