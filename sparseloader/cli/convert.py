@@ -86,7 +86,8 @@ def convert(
         store = load(out, device=target)
         count = compare_sampled_rows(store, open_source(source, options))
         print(
-            f"Loaded on {store.device} ({store.backend} back end): {count:,} sampled rows match the source."
+            f"Loaded on {store.device} ({store.backend} back end): "
+            f"{count:,} sampled rows match the source."
         )
 
 

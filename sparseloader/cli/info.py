@@ -69,6 +69,7 @@ def _details(matrix: dict[str, Any]) -> list[str]:
             if tier["fits"] is None:
                 verdict = "free memory unknown" if tier["place"] == "host" else "no GPU here"
             else:
-                verdict = f"{'fits' if tier['fits'] else 'too large for'} {format_bytes(tier['free_bytes'])} free"
+                verdict = "fits in" if tier["fits"] else "too large for"
+                verdict += f" {format_bytes(tier['free_bytes'])} free"
         lines.append(f"{where:<17}{size:<15}{verdict:<28}{tier['how']}")
     return lines

@@ -14,7 +14,6 @@ import torch
 
 from ..errors import FormatError
 from ..kernels.csr import Csr
-from ..store.capacity import require
 
 MAX_COLUMNS = 2**31 - 1
 _SMALL_INTEGERS = (np.uint8, np.int8, np.uint16, np.int16, np.int32, np.uint32)
@@ -34,11 +33,6 @@ def checked_shape(shape: Any) -> tuple[int, int]:
     if n_columns > MAX_COLUMNS:
         raise FormatError(f"it claims {n_columns:,} columns, and a store holds {MAX_COLUMNS:,}")
     return n_rows, n_columns
-
-
-def require_rows(n_rows: int) -> None:
-    advice = "Check that the file states its shape correctly."
-    require(16 * n_rows, torch.device("cpu"), f"Indexing {n_rows:,} rows", advice)
 
 
 def check_value_type(dtype: Any) -> None:
@@ -125,7 +119,9 @@ def canonical(indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, n_colum
     if has_zero(data):
         kept = np.flatnonzero(data)
         indptr, indices, data = np.searchsorted(kept, indptr), indices[kept], data[kept]
-    arrays = (np.require(array, requirements="CWAE") for array in (indptr, indices, data))
+    arrays = (
+        np.require(np.asarray(array), None, ["C", "W", "A"]) for array in (indptr, indices, data)
+    )
     offsets, columns, values = (torch.from_numpy(a if a.size else a.copy()) for a in arrays)
     return Csr(offsets.long(), columns, values, n_columns)
 

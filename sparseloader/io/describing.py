@@ -14,7 +14,7 @@ from ..store.builder import Extent
 from ..store.value_range import ValueRange
 from . import fitting, formats
 from .folder.reading import Folder
-from .source import Part, Request, Source
+from .source import Part, Request, Source, require_rows
 
 #: A matrix of up to this many entries is read whole. Of a larger one, this many are a sample.
 SCANNED_NNZ = 1 << 25
@@ -42,6 +42,7 @@ def describe(path: Path) -> dict[str, Any]:
 
 def _matrix(part: Part, source: Source, folder: Folder | None) -> dict[str, Any]:
     if folder is None:
+        require_rows(source)
         nnz, value_type, is_exact = _extent(part, source)
     else:
         nnz, value_type, is_exact = folder.nnz, folder.value_type, True

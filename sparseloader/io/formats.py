@@ -42,7 +42,8 @@ class Format:
 
 def _anndata(name: str, opened: Any, *extra: str) -> Format:
     quietly = zarr_tree.quietly()
-    read, parts = (quietly(partial(f, opened)) for f in (anndata_group.read, anndata_group.parts))
+    read = quietly(partial(anndata_group.read, opened))
+    parts = quietly(partial(anndata_group.parts, opened))
     return Format(name, read, parts, frozenset({"matrix", "obsm", *extra}))
 
 

@@ -83,7 +83,8 @@ def _merged_var(frames: list[pd.DataFrame], names: pd.Index) -> pd.DataFrame:
     """Each annotation of each column, from the first file that gives it."""
     merged = {}
     for label in dict.fromkeys(chain.from_iterable(frame.columns for frame in frames)):
-        pieces, places, filled = [], np.full(len(names), -1), 0
+        pieces: list[pd.Series] = []
+        places, filled = np.full(len(names), -1), 0
         for column in (_column(frame, label) for frame in frames if label in frame):
             is_same = column.index.equals(names)
             at = np.arange(len(names)) if is_same else names.get_indexer(column.index)

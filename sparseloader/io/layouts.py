@@ -13,7 +13,7 @@ import numpy as np
 from ..errors import FormatError
 from ..kernels.csr import Csr
 from .ahead import map_ahead
-from .canonical import canonical, check_value_type, checked_indptr, index_dtype, require_rows
+from .canonical import canonical, check_value_type, checked_indptr, index_dtype
 from .sorting import Entries, sorted_blocks, spans
 
 #: Anything with `shape` and `dtype` whose slices are numpy arrays, and can be taken on any thread.
@@ -22,7 +22,7 @@ Array = Any
 BLOCK_NNZ = 1 << 20
 #: A band of a dense array's chunks is read whole up to this size, and past it tile by tile.
 BAND_BYTES = 1 << 26
-_MAX_CHUNK_NNZ = 1 << 23
+_MAX_CHUNK_NNZ = 1 << 21
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,6 @@ class Compressed:
                 f"instead of ({n_lines + 1},)"
             )
         _check_lengths(indices=self.indices, data=self.data)
-        require_rows(self.shape[0])
 
     @property
     def stored(self) -> int:
@@ -77,12 +76,12 @@ class Compressed:
 
         # A chunk that two blocks share is decoded twice, so blocks span several.
         chunk = max(_chunks(self.indices)[0], _chunks(self.data)[0])
-        step = max(BLOCK_NNZ, min(8 * chunk, _MAX_CHUNK_NNZ))
+        step = max(BLOCK_NNZ, chunk, min(4 * chunk, _MAX_CHUNK_NNZ))
         if self.stored_as == "csr":
-            yield from map_ahead(rows, spans(offsets, step), 16 * step)
+            yield from map_ahead(rows, spans(offsets, step), 32 * step)
         else:
-            step = min(2 * step, _MAX_CHUNK_NNZ // 2)
-            pieces = map_ahead(columns, range(0, offsets[-1], step), 32 * step)
+            step = chunk * max(1, BLOCK_NNZ // chunk)
+            pieces = map_ahead(columns, range(0, offsets[-1], step), 64 * step)
             yield from sorted_blocks(pieces, self.shape, scratch)
 
 
@@ -99,7 +98,6 @@ class Coordinates:
     def __post_init__(self) -> None:
         check_value_type(self.data.dtype)
         _check_lengths(rows=self.rows, columns=self.columns, data=self.data)
-        require_rows(self.shape[0])
 
     @property
     def stored(self) -> int:
@@ -122,7 +120,6 @@ class Dense:
 
     def __post_init__(self) -> None:
         check_value_type(self.data.dtype)
-        require_rows(self.shape[0])
 
     def blocks(self, scratch: Path | None) -> Iterator[Csr]:
         n_rows, width = self.shape[0], max(self.shape[1], 1)

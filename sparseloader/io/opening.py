@@ -20,7 +20,7 @@ from .columns import selected
 from .folder.reading import Folder
 from .joining import joined
 from .readers import memory, svmlight
-from .source import Request, Source, blaming, choose, choose_obsm
+from .source import Request, Source, blaming, choose, choose_obsm, require_rows
 
 _MEANT_FOR = {
     "modality": "h5mu files",
@@ -140,10 +140,12 @@ def open_source(source: Any, options: Options, scratch: Path | None = None) -> S
         opened = _files(paths, request)[0]
     else:
         sources = _files(paths, request)
+        require_rows(*sources)
         if options.join is None and options.var is None and _are_names(columns):
             # The names say how to align the files, whatever other columns they have.
             sources, columns = [selected(s, columns, options.missing) for s in sources], None
         opened = joined(sources, options.join)
+    require_rows(opened)
     opened = options.annotate(opened)
     return opened if columns is None else selected(opened, columns, options.missing)
 

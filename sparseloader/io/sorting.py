@@ -23,9 +23,9 @@ from .canonical import canonical, checked_indices, index_dtype, narrowed
 #: Row numbers, column numbers and values, of one length and not yet checked.
 Entries = tuple[np.ndarray, np.ndarray, np.ndarray]
 
-BLOCK_NNZ = 1 << 21
+BLOCK_NNZ = 1 << 20
 _BUCKETS = 1 << 13
-_SPOOLED_BYTES = 1 << 26
+_SPOOLED_BYTES = 1 << 25
 
 
 @dataclass(frozen=True)
@@ -42,14 +42,15 @@ def sorted_blocks(
     n_rows, n_columns = shape
     shift = (max(n_rows - 1, 0) // _BUCKETS).bit_length()
     n_buckets = -((-n_rows) >> shift)
-    with SpooledTemporaryFile(_SPOOLED_BYTES, dir=scratch and str(scratch)) as file:
+    with SpooledTemporaryFile(_SPOOLED_BYTES, dir=str(scratch) if scratch else None) as file:
         runs, totals, is_mask = [], np.zeros(n_buckets + 1, np.int64), False
         for piece in pieces:
             is_mask = piece[2].dtype == bool
             if len(piece[2]):
                 runs.append(_write_run(file, piece, shape, shift, n_buckets))
                 totals += runs[-1].bucket_starts
-        for first, last in spans(totals, BLOCK_NNZ):
+        # Each block reads from every run, so with very many runs blocks are larger.
+        for first, last in spans(totals, BLOCK_NNZ * min(1 + len(runs) // 1024, 4)):
             top, bottom = first << shift, min(last << shift, n_rows)
             parts = [_read_run(file, run, first, last) for run in runs]
             rows, columns = (

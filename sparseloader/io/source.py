@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from ..errors import FormatError
 from ..kernels.csr import Csr
 from ..store.annotations import Table
+from ..store.capacity import require
 from ..store.indexing import listing
 
 # These say something about the machine, and nothing about the file's content.
@@ -74,6 +76,13 @@ def numbered(name: str, shape: tuple[int, int], blocks: Any, stored: int | None)
     """The source of a matrix with no annotations."""
     tables = Table.of("obs", None, shape[0]), Table.of("var", None, shape[1])
     return Source(name, shape, blocks, stored, *tables)
+
+
+def require_rows(*sources: Source) -> None:
+    """Refuse more rows than the host can index. Empty rows take no room in some formats."""
+    n_rows, advice = sum(source.shape[0] for source in sources), "Is its shape stated correctly?"
+    what = f"{sources[0].name}: indexing {n_rows:,} rows"
+    require(24 * n_rows, torch.device("cpu"), what, advice)
 
 
 def choose(what: str, wanted: Any, available: Iterable[Any]) -> None:

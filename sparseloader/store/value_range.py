@@ -38,7 +38,7 @@ class ValueRange:
             if not sample.whole and min(t.itemsize for t in sample.floats) == values.itemsize:
                 return sample  # the type it has is needed already, whatever else it holds
         if values.device.type == "cpu" and not values.is_floating_point():
-            low, high = int(values.numpy().min()), int(values.numpy().max())
+            low, high = values.numpy().min().item(), values.numpy().max().item()
             if max(-low, high) <= _WHOLE_UP_TO[torch.float16]:
                 return cls(True, low, high)
         else:

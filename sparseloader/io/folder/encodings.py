@@ -31,7 +31,7 @@ def encode(column: pd.Series | pd.Index) -> tuple[pa.Array, Description]:
     if isinstance(dtype, np.dtype) and dtype.kind in "biufMm" and dtype.itemsize <= 8:
         array = column.to_numpy(dtype.newbyteorder("="))
         return pa.array(array), {"encoding": "numpy", "dtype": array.dtype.name}
-    if isinstance(values, tuple(_MASKED.values())):
+    if type(values) in _MASKED.values():
         array = pa.array(values.to_numpy(dtype.numpy_dtype, na_value=0), mask=values.isna())
         return array, {"encoding": "nullable", "dtype": dtype.numpy_dtype.name}
     if isinstance(dtype, pd.DatetimeTZDtype):

@@ -1,1 +1,1 @@
-"""One module a format. Each has `read(path, request)`, a `Source`, and `parts(path)`, its matrices."""
+"""One module a format. A reader gives a `Source`, and lists the `Part`s that it could give."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import io
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from inspect import signature
@@ -19,7 +20,7 @@ import scipy.io
 
 from ...errors import FormatError
 from ...kernels.csr import Csr
-from ..canonical import checked_shape, require_rows
+from ..canonical import checked_shape
 from ..layouts import Dense
 from ..sorting import Entries, sorted_blocks
 from ..source import Part, Request, Source, numbered
@@ -34,6 +35,8 @@ _FIELDS = {
 }
 _SYMMETRIES = ("general", "symmetric", "skew-symmetric", "hermitian")
 _NUMBER = rb"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:[eEdD][-+]?\d+)?|(?i:nan|inf|infinity))"
+_DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
+_PLAINER = bytes.maketrans(b"dD\t", b"ee ")  # Fortran writes exponents with a D
 _MAX_DEFLATE_RATIO = 1032
 # From 1.15 scipy has this choice, and later versions warn unless it is made.
 _AS_ARRAY = {"spmatrix": False} if "spmatrix" in signature(scipy.io.mmread).parameters else {}
@@ -66,7 +69,6 @@ def read(path: Path, request: Request) -> Source:
                 "hold. It may have been cut short."
             )
         shape = checked_shape(header.shape[::-1] if request.transpose else header.shape)
-        require_rows(shape[0])
 
     def blocks() -> Iterator[Csr]:
         with text.opened(path) as file:
@@ -107,7 +109,8 @@ def _header(file: IO[str]) -> Header:
     layout, field, symmetry = words[2:5]
     if layout not in ("coordinate", "array") or field not in _FIELDS or symmetry not in _SYMMETRIES:
         raise FormatError(
-            f"it is a {' '.join(words[2:5])!r} matrix, and a store holds real numbers in coordinate or array form"
+            f"it is a {' '.join(words[2:5])!r} matrix, and a store holds real numbers "
+            "in coordinate or array form"
         )
     number, line = next(((n, line) for n, line in lines if line and line[0] != "%"), (0, ""))
     if len(line.split()) != (3 if layout == "coordinate" else 2) or not re.fullmatch(
@@ -141,29 +144,20 @@ def _bodies(file: IO[str], header: Header) -> Iterator[tuple[int, bytes, int]]:
 
     scipy ignores whatever follows a number, and so would read ``1,5`` as 1.
     """
-    n_indices = 2 * (header.layout == "coordinate")
-    width, total = n_indices + (header.field != "pattern"), 0
+    total = 0
     for line, chunk in text.chunks(file, header.first_line):
         if b"%" in chunk:
             chunk = re.sub(rb"%[^\n]*", b"", chunk)
-        codes = np.frombuffer(chunk, np.uint8)
-        is_word = codes > ord(" ")
-        n_words = np.count_nonzero(is_word[:-1] > is_word[1:])
-        is_end = codes == ord("\n")
-        n_lines = np.count_nonzero(is_end[:-1] < is_end[1:])  # those that aren't empty
-        if n_words != n_lines * width or chunk.translate(None, b"0123456789 \t\n.eE+-"):
-            _check_lines(chunk, line, n_indices, header.field != "pattern")
-            chunk = re.sub(rb"[dD]", b"e", chunk)  # Fortran's exponents
-        if b"+" in chunk:
-            chunk = re.sub(rb"(?<![eE])\+", b"", chunk)
-        total += n_words // width
+        count = _count_entries(chunk, line, header)
+        chunk = chunk.translate(_PLAINER).replace(b" +", b" ").replace(b"\n+", b"\n")
+        total += count
         if total > header.n_entries:
             raise FormatError(
                 f"it has more entries than the {header.n_entries:,} that its header declares. "
                 "If they all belong, correct the count in the size line."
             )
-        if n_words:
-            yield line, chunk, n_words // width
+        if count:
+            yield line, chunk.removeprefix(b"+"), count
     if total < header.n_entries:
         raise FormatError(
             f"its header declares {header.n_entries:,} entries, and it has only {total:,}. "
@@ -171,16 +165,21 @@ def _bodies(file: IO[str], header: Header) -> Iterator[tuple[int, bytes, int]]:
         )
 
 
-def _check_lines(chunk: bytes, first_line: int, n_indices: int, has_value: bool) -> None:
-    fields = [rb"\d+"] * n_indices + [_NUMBER] * has_value
-    entry = rb"[ \t]*(?:" + rb"[ \t]+".join(fields) + rb"[ \t]*)?$"
-    bad = re.search(rb"(?m)^(?!" + entry + rb").*", chunk)
-    if bad:
-        line = first_line + chunk.count(b"\n", 0, bad.start())
-        expected = " ".join(["ROW", "COLUMN"][:n_indices] + ["VALUE"] * has_value)
-        raise FormatError(
-            f"line {line:,} is {bad[0][:80].decode()!r}, not {expected} with spaces between"
-        )
+def _count_entries(chunk: bytes, first_line: int, header: Header) -> int:
+    """Check each line. With every run of digits cut to one zero, few lines differ."""
+    codes = np.frombuffer(chunk.translate(_DIGITS_AS_ZERO), np.uint8)
+    is_digit = codes == ord("0")
+    outlines = codes[:-1][~(is_digit[:-1] & is_digit[1:])].tobytes().split(b"\n")
+    names = ["ROW", "COLUMN"] * (header.layout == "coordinate")
+    names += ["VALUE"] * (header.field != "pattern")
+    entry = rb"[ \t]+".join(_NUMBER if name == "VALUE" else b"0" for name in names)
+    counts = {outline: n for outline, n in Counter(outlines).items() if outline.strip(b" \t")}
+    for outline in counts:
+        if not re.fullmatch(entry, outline.strip(b" \t")):
+            at = outlines.index(outline)
+            shown = chunk.split(b"\n", at + 1)[at][:80].decode()
+            raise FormatError(f"line {first_line + at:,} is {shown!r}, not {' '.join(names)}")
+    return sum(counts.values())
 
 
 def _parse(header: Header, first_line: int, body: bytes, sizes: str) -> Any:

@@ -164,7 +164,8 @@ def _stored(matrix: Any) -> Stored:
         return Dense(shape, _OnHost(matrix))
     if matrix.format == "dok":
         keys = np.array(list(matrix.keys()), np.int64).reshape(-1, 2)
-        return Coordinates(shape, *keys.T, np.array(list(matrix.values()), matrix.dtype))
+        data = np.array(list(matrix.values()), matrix.dtype)
+        return Coordinates(shape, keys[:, 0], keys[:, 1], data)
     if matrix.format == "lil":
         lengths = [len(row) for row in matrix.rows]
         if lengths != [len(row) for row in matrix.data]:
@@ -177,7 +178,7 @@ def _stored(matrix: Any) -> Stored:
 
 
 def from_arrays(layout: str, shape: tuple[int, int], array: Any) -> Stored:
-    """A matrix in one of scipy's formats, where ``array(name)`` gives scipy's array of that name."""
+    """A matrix in a format of scipy, where ``array(name)`` gives scipy's array of that name."""
     if layout in ("csr", "csc"):
         return Compressed(layout, shape, array("indptr"), array("indices"), array("data"))
     if layout == "coo":

@@ -53,7 +53,7 @@ def text(value: Any) -> Any:
 
 
 def sliceable(node: Any, *, gaps: bool = False) -> Any:
-    """An array that is safe to slice: the file holds what its header claims. See `hdf5.readable`."""
+    """An array to slice, if the file holds what its header claims. See `hdf5.readable`."""
     if is_group(node):
         raise FormatError(f"{node.name!r} is a group where an array belongs")
     if isinstance(node, h5py.Dataset):
@@ -91,5 +91,5 @@ def decoded(array: np.ndarray) -> np.ndarray:
     if labels and {"FALSE", "TRUE"} <= set(labels):  # R's logicals, which may have a third value
         is_true = array == labels["TRUE"]
         known = is_true | (array == labels["FALSE"])
-        return is_true if known.all() else np.where(known, is_true, None)
+        return is_true if known.all() else np.where(known, is_true, np.array(None))
     return array.astype(np.dtype(array.dtype.str).newbyteorder("="), copy=False)

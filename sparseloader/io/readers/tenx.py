@@ -158,9 +158,9 @@ def read_folder(path: Path, request: Request) -> Source:
         source = matrix_market.read(matrix, replace(request, transpose=False))
     if source.shape != shape:
         raise FormatError(
-            f"{path}: {matrix.name} has {source.shape[1]:,} features and {source.shape[0]:,} barcodes, "
-            f"but {features_file.name} has {shape[1]:,} lines and {barcodes_file.name} {shape[0]:,}. "
-            "Those files take one name a line, with no header."
+            f"{path}: {matrix.name} has {source.shape[1]:,} features and "
+            f"{source.shape[0]:,} barcodes, but {features_file.name} has {shape[1]:,} lines and "
+            f"{barcodes_file.name} {shape[0]:,}. Those files take one name a line, with no header."
         )
     obs, var = Table("obs", _frame(barcodes, ())), Table("var", _frame(features, _TSV_COLUMNS))
     return _filtered(

@@ -41,7 +41,7 @@ def opened(path: Path, errors: str = "replace") -> Iterator[IO[str]]:
     with decompressed(path) as stream:
         is_wide = stream.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
         stream.seek(0)
-        with io.TextIOWrapper(stream, "utf-16" if is_wide else "utf-8-sig", errors) as text:  # type: ignore[type-var]
+        with io.TextIOWrapper(stream, "utf-16" if is_wide else "utf-8-sig", errors) as text:
             yield text
 
 

@@ -1,0 +1,75 @@
+import json
+
+import h5py
+import pytest
+import torch
+
+import sparseloader as sl
+from sparseloader.cli import main
+from sparseloader.io import describing, fitting, layouts
+from tests.io.files import write_h5ad, write_matrix
+from tests.matrices import counts
+
+X = counts()
+
+
+@pytest.fixture
+def info(capsys):
+    def info(path, *flags, status=0):
+        with pytest.raises(SystemExit) as exited:
+            main(["info", str(path), *flags])
+        assert exited.value.code == status
+        printed = capsys.readouterr().out
+        return json.loads(printed) if flags else printed
+
+    return info
+
+
+def test_lists_each_matrix_with_its_true_size(info, tmp_path):
+    with h5py.File(path := write_h5ad(tmp_path / "a.h5ad", X), "r+") as file:
+        write_matrix(file, "layers/big", X.toarray() * 1000)
+    described = info(path, "--json")
+    assert (described["format"], described["disk_bytes"]) == ("h5ad", path.stat().st_size)
+    assert [matrix["stored_as"] for matrix in described["matrices"]] == ["csr", "dense"]
+    for matrix in described["matrices"]:
+        store = sl.load(path, **matrix["choice"])
+        assert (matrix["shape"], matrix["nnz"]) == (list(X.shape), X.nnz)
+        assert (matrix["plain_bytes"], matrix["estimated"]) == (store.nbytes, ["packed_bytes"])
+
+
+def test_a_large_matrix_is_sampled_and_says_so(info, tmp_path, monkeypatch):
+    monkeypatch.setattr(describing, "SCANNED_NNZ", 100)
+    monkeypatch.setattr(layouts, "BLOCK_NNZ", 50)
+    for matrix in (X, X.tocsc()):
+        assert f"about {X.nnz} non-zeros" in info(write_h5ad(tmp_path / "a.h5ad", matrix))
+
+
+def test_a_bad_layer_hides_no_other(info, tmp_path):
+    with h5py.File(path := write_h5ad(tmp_path / "a.h5ad", X), "r+") as file:
+        write_matrix(file, "layers/short", X[:5])
+    printed = info(path, status=1)
+    assert "60 x 37" in printed
+    assert "obs has 60 entries" in printed
+
+
+def test_says_which_tier_fits(info, tmp_path, monkeypatch):
+    folder = sl.convert(X, tmp_path / "a")
+    free = sl.load(folder).nbytes - 1
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(fitting, "resolve_device", torch.device)
+    monkeypatch.setattr(
+        fitting, "free_bytes", lambda device: free if device.type == "cuda" else 10**9
+    )
+    (matrix,) = info(folder, "--json")["matrices"]
+    assert matrix["fits_gpu"] is False
+    assert [tier["fits"] for tier in matrix["tiers"]] == [False, True, True, True, True]
+    advice = fitting.advice((10**6, 37), 10**10, torch.uint8, torch.device("cuda"), False)
+    assert advice.endswith("the first that fits is load(folder, mmap=True).")
+
+
+def test_names_stay_text(info, tmp_path):
+    obs = {"[/bold][red]x": range(60), "\x1b[2J\nfake": range(60)}
+    printed = info(sl.convert(X, tmp_path / "\x1b[31m", obs=obs))
+    assert r"'[/bold][red]x', '\x1b[2J\nfake'" in printed
+    assert "\x1b" not in printed

@@ -1,0 +1,245 @@
+"""h5ad, h5mu and zarr files, with the oddities of each writer."""
+
+import gzip
+import shutil
+import subprocess
+import sys
+import warnings
+
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse as sp
+
+import sparseloader as sl
+from tests.io.files import (
+    TEXT,
+    assert_holds,
+    replace_dataset,
+    write_frame,
+    write_h5ad,
+    write_matrix,
+)
+from tests.matrices import counts
+
+pytestmark = pytest.mark.usefixtures("small_blocks")
+X = counts()
+
+
+@pytest.fixture
+def path(tmp_path):
+    return write_h5ad(tmp_path / "named.like.anything", X)
+
+
+@pytest.mark.parametrize(
+    "storage",
+    [
+        {},
+        {"compression": "gzip"},
+        {"compression": "gzip", "shuffle": True},
+        {"compression": "gzip", "fletcher32": True},
+        {"compression": "lzf"},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    ("layout", "chunks"),
+    [("csr", (33,)), ("csc", (33,)), ("dense", (7, 5)), ("dense", (60, 2)), ("dense", (1, 37))],
+)
+def test_layouts_chunks_and_compression(layout, chunks, storage, device, tmp_path):
+    matrix = X.toarray().astype(">f4") if layout == "dense" else X.asformat(layout)
+    path = write_h5ad(tmp_path / "a.h5ad", matrix, chunks=chunks, **storage)
+    assert_holds(sl.load(path, device=device), X)
+
+
+@pytest.mark.parametrize("name", ["Blosc", "Zstd", "LZ4"])
+def test_plug_in_filters(name, tmp_path):
+    storage = getattr(pytest.importorskip("hdf5plugin"), name)()
+    assert_holds(sl.load(write_h5ad(tmp_path / "a.h5ad", X, **storage)), X)
+
+
+def test_a_plain_file_needs_neither_anndata_nor_hdf5plugin(path):
+    script = (
+        "import sys; sys.modules.update(anndata=None, hdf5plugin=None); import sparseloader as sl;"
+        "print(sl.load(sys.argv[1], device='cpu').nnz)"
+    )
+    assert int(subprocess.check_output([sys.executable, "-c", script, path])) == X.nnz
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i1", "u4", "u8", ">i8", "f8"])
+def test_index_types(dtype, path):
+    replace_dataset(path, "X/indices", X.indices.astype(dtype), chunks=(9,), compression="gzip")
+    replace_dataset(path, "X/indptr", X.indptr.astype("f8" if dtype == "f8" else "u2"))
+    assert_holds(sl.load(path), X)
+
+
+def test_unwritten_chunks_of_a_dense_matrix_are_zeros(path):
+    replace_dataset(path, "X", shape=X.shape, dtype="f4", chunks=(5, 5), compression="gzip")
+    with h5py.File(path, "r+") as file:
+        file["X"][:5] = X[:5].toarray()
+    assert_holds(sl.load(path), sp.vstack([X[:5], 0 * X[5:]]))
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        {"encoding-type": np.bytes_("csc_matrix"), "shape": X.shape},
+        {"encoding-type": np.array(["csc_matrix"], TEXT), "shape": np.array(X.shape, float)},
+        {"h5sparse_format": "csc", "h5sparse_shape": X.shape},
+        {},
+    ],
+    ids=["julia", "r", "old", "absent"],
+)
+def test_attributes_of_other_writers(attributes, tmp_path):
+    path = write_h5ad(tmp_path / "a.h5ad", X.tocsc())
+    with h5py.File(path, "r+") as file:
+        file["X"].attrs.clear()
+        file["X"].attrs.update(attributes)
+        file["obs"].attrs.clear()
+    store = sl.load(path)
+    assert_holds(store, X)
+    assert store.obs.index[1] == "cell1"
+
+
+def test_columns_of_other_writers(tmp_path):
+    path = write_h5ad(tmp_path / "a.h5ad", X[:3])
+    logical = h5py.enum_dtype({"FALSE": 0, "TRUE": 1, "NA": 2}, "u1")
+    with h5py.File(path, "r+") as file:
+        obs = file["obs"]
+        obs["unlinked"], obs["from_one"] = [1, -(2**31), 0], [2, 1, 2]
+        obs["__categories/unlinked"] = obs["__categories/from_one"] = np.array(["a", "b"], TEXT)
+        obs["repeats/codes"], obs["repeats/categories"] = [0, 2, -1], [b"x", b"y", b"x"]
+        obs["logical"], obs["latin"] = np.array([1, 0, 2], logical), np.array([b"\xe9", b"", b"NA"])
+        obs.attrs["column-order"] = np.array(
+            [b"unlinked", b"from_one", b"repeats", b"logical", b"latin"]
+        )
+        file["uns/odd"] = h5py.SoftLink("/nowhere")
+    obs = sl.load(path).obs.astype(object)
+    assert obs.where(obs.notna(), None).to_dict("list") == {
+        "unlinked": ["b", None, "a"],
+        "from_one": ["b", "a", "b"],
+        "repeats": ["x", "x", None],
+        "logical": [True, False, None],
+        "latin": ["é", "", "NA"],
+    }
+
+
+def test_anndata_0_5(tmp_path):
+    with h5py.File(tmp_path / "a.h5ad", "w") as file:
+        file["X"] = X[:2, :3].toarray()
+        file["obs"] = np.array([(b"c0", 1), (b"c1", -1)], [("index", "S2"), ("kind", "i1")])
+        file["obsm"] = np.array([([1, 2],), ([3, 4],)], [("X_pca", "f4", 2)])
+        file["uns/kind_categories"] = [b"a", b"b"]
+        write_matrix(file, "raw.X", X[:2])
+        file["raw.var"] = np.array([(f"g{j}",) for j in range(37)], [("index", "S3")])
+    store = sl.load(tmp_path / "a.h5ad", matrix="raw", obsm=["X_pca"])
+    assert_holds(store, X[:2])
+    assert (store.obs["kind"].cat.codes.tolist(), store.var.index[36]) == ([1, -1], "g36")
+    assert store.obsm["X_pca"].tolist() == [[1, 2], [3, 4]]
+
+
+@pytest.mark.parametrize("form", ["h5ad", "h5ad.gz", "zarr2", "zarr3", "zarr3.zip", "zarr2.nested"])
+def test_what_anndata_writes(form, device, tmp_path):
+    anndata = pytest.importorskip("anndata")
+    obs = pd.DataFrame(
+        {
+            "numbers": pd.Categorical([3, 1, None] * 20, [3, 2, 1], ordered=True),
+            "nullable": pd.array([1, None, 3] * 20, "Int16"),
+            "flag": pd.array([True, None, False] * 20),
+            "zeros": np.zeros(60),
+            "unique": [f"é{i}" for i in range(60)],
+        },
+        index=pd.Index([f"c{i}" for i in range(60)], name="barcode"),
+    )
+    adata = anndata.AnnData(X, obs=obs, layers={"csc": X.tocsc(), "dense": X.toarray()})
+    adata.obsm.update(frame=obs[["zeros"]] + 1, sparse=X[:, :4])
+    adata.raw = adata
+    adata, path = adata[:, :9].copy(), tmp_path / "a"
+    with warnings.catch_warnings(), anndata.settings.override(allow_write_nullable_strings=True):
+        warnings.simplefilter("ignore")
+        if form.startswith("h5ad"):
+            adata.write_h5ad(path)
+        else:
+            zarr = pytest.importorskip("zarr")
+            group = zarr.open_group(path, mode="w", zarr_format=int(form[4]))
+            anndata.io.write_elem(group, "/", adata)
+            (path / "layers" / ".DS_Store").touch()
+    if form.endswith("gz"):
+        path.write_bytes(gzip.compress(path.read_bytes()))
+    elif form.endswith(("zip", "nested")):
+        inside = (path, ".") if form.endswith("zip") else (tmp_path, "a")
+        path = shutil.make_archive(tmp_path / "b", "zip", *inside)
+    for matrix in ("X", "layers/csc", "layers/dense"):
+        assert_holds(sl.load(path, device=device, matrix=matrix), X[:, :9])
+    store = sl.load(path, device=device, matrix="raw", obsm=["frame", "sparse"])
+    assert_holds(store, X)
+    pd.testing.assert_frame_equal(store.obs, adata.obs)
+    np.testing.assert_array_equal(store.obsm["frame"], np.ones((60, 1)))
+    np.testing.assert_array_equal(store.obsm["sparse"], X[:, :4].toarray())
+    with pytest.raises(KeyError, match="Available: 'X', 'raw', 'layers/csc', 'layers/dense'"):
+        sl.load(path, matrix="layers/counts")
+
+
+def test_modalities(tmp_path):
+    with h5py.File(tmp_path / "a.h5mu", "w") as file:
+        write_matrix(file, "mod/rna/X", X)
+        write_matrix(file, "mod/protein/X", X[:, :4].toarray())
+        write_frame(file, "mod/protein/var", list("abcd"))
+    assert_holds(sl.load(tmp_path / "a.h5mu", modality="protein", columns=["c"]), X[:, 2])
+    for modality in (None, "atac"):
+        with pytest.raises(sl.FormatError, match="'protein', 'rna'"):
+            sl.load(tmp_path / "a.h5mu", modality=modality)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "options", "cause"),
+    [
+        ("X/indptr", (X.indptr + 0).astype("i1"), {}, "falls.*overflow"),
+        ("X/indptr", X.indptr[:-1], {}, "60 rows"),
+        ("X/indptr", X.indptr // 2, {}, "leaves out"),
+        ("X/indices", X.indices + 1, {}, "index 37"),
+        ("X/indices", X.indices + 0.5, {}, "whole numbers"),
+        ("X/data", X.data[:-1], {}, "one length"),
+        ("X/data", None, {"shape": (10**12,), "dtype": "f4", "chunks": (999,)}, "claims shape"),
+        ("X", None, {"shape": (10**12, 37), "dtype": "f4", "chunks": (9, 9)}, "obs has 60"),
+        ("obs/_index", None, {"shape": (10**12,), "dtype": "S9"}, "claims shape"),
+        ("X", h5py.Empty("f4"), {}, "no matrix X"),
+    ],
+)
+def test_malformed_files_are_refused(name, values, options, cause, path):
+    replace_dataset(path, name, values, **options)
+    with pytest.raises(sl.FormatError, match=f"{path.name}: .*{cause}"):
+        sl.load(path)
+    h5py.File(path, "r+").close()  # no handle was left open
+
+
+def test_a_zarr_header_that_claims_too_much(tmp_path):
+    group = pytest.importorskip("zarr").open_group(tmp_path / "a", mode="w").create_group("X")
+    group.attrs.update({"encoding-type": "csr_matrix", "shape": [10**12, 5]})
+    for name in ("indptr", "indices", "data"):
+        group.create_array(name, shape=(10**12 + 1,), dtype="i8", chunks=(10**6,))
+    with pytest.raises(sl.FormatError, match="claims shape"):
+        sl.load(tmp_path / "a")
+
+
+def test_damaged_bytes(tmp_path):
+    path = write_h5ad(tmp_path / "a.h5ad", X, chunks=(99,), compression="gzip")
+    with h5py.File(path) as file:
+        at = file["X/data"].id.get_chunk_info(1).byte_offset + 20
+    whole = path.read_bytes()
+    cases = {"chunk.*damaged": whole[:at] + b"\xff\xff" + whole[at + 2 :], "truncated": whole[:-9]}
+    for cause, content in (cases | {"empty": b"", "no known format": b"<html>"}).items():
+        path.write_bytes(content)
+        with pytest.raises(sl.FormatError, match=f"a.h5ad: .*{cause}"):
+            sl.load(path)
+
+
+def test_a_file_system_without_locks(path, monkeypatch):
+    def refusing(name, mode, locking=True, opener=h5py.File):
+        if locking:
+            raise OSError(37, "Unable to open file (unable to lock file, errno = 37)")
+        return opener(name, mode, locking=False)
+
+    monkeypatch.setattr(h5py, "File", refusing)
+    assert_holds(sl.load(path), X)

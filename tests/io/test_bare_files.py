@@ -1,0 +1,148 @@
+"""Matrix Market, svmlight and scipy's npz."""
+
+import bz2
+import gzip
+import io
+import zipfile
+
+import numpy as np
+import pytest
+import scipy.io
+import scipy.sparse as sp
+
+import sparseloader as sl
+from tests.io.files import assert_holds
+from tests.matrices import counts
+
+pytestmark = pytest.mark.usefixtures("small_blocks")
+X = counts(37, 37)
+BANNER = "%%MatrixMarket matrix coordinate integer general\n"
+SAVED_AS = {
+    "plain": str.encode,
+    "gzip": lambda text: gzip.compress(text.encode("utf-8-sig")),
+    "bzip2": lambda text: bz2.compress(text.encode()),
+    "windows": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "spaced": lambda text: text.replace("\n", " \n\n").replace(" ", "\t").rstrip().encode(),
+}
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(content, name="file"):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return tmp_path / name
+
+    return write
+
+
+def market(matrix, **options):
+    body = io.BytesIO()
+    scipy.io.mmwrite(body, matrix, **options)
+    return body.getvalue().decode()
+
+
+@pytest.mark.parametrize("saved_as", SAVED_AS)
+def test_matrix_market_however_it_was_saved(saved_as, write, device):
+    matrix = X[:20].astype(float) / -7
+    path = write(SAVED_AS[saved_as](market(matrix, precision=17, comment="é")))
+    assert_holds(sl.load(path, device=device), matrix)
+    assert_holds(sl.load(path, device=device, transpose=True), matrix.T)
+
+
+@pytest.mark.parametrize("dense", [False, True])
+@pytest.mark.parametrize(
+    ("symmetry", "sign"), [("general", 0), ("symmetric", 1), ("skew-symmetric", -1)]
+)
+def test_matrix_market_symmetries(symmetry, sign, dense, write):
+    matrix = X + sign * X.T
+    assert_holds(
+        sl.load(write(market(matrix.toarray() if dense else matrix, symmetry=symmetry))), matrix
+    )
+
+
+def test_matrix_market_numbers_as_other_programs_spell_them(write):
+    body = "1 4 5\n1 1 1e+05\n% a comment\n1 2 +2\n1 2 1\n1 3 2.5D0\n1 4 -Inf\n"
+    assert_holds(sl.load(write(BANNER + body)), [[1e5, 3, 2.5, -np.inf]])
+    assert_holds(sl.load(write(f"{BANNER}1 1 1\n1 1 {2**53 + 1}")), [[2**53 + 1]])
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("2 2 1\n1 1 1\n2 2 2\n", "more entries than the 1"),
+        ("2 2 3\n1 1 1\n", "only 1"),
+        ("2 2 999999999999\n1 1 1\n", "claims 999,999,999,999 entries"),
+        ("2 99999999999 1\n1 1 1\n", "99,999,999,999 columns"),
+        ("2 2 2\n1 1 1\n1 2 1,5\n", "line 4 is '1 2 1,5'"),
+        ("2 2 1\n1 2 1 000\n", "line 3"),
+        ("2 2 1\n1 2 1.234.567\n", "line 3"),
+        ("2 2 1\n1 2 12-\n", "line 3"),
+        ("2 2 1\n1 2.5 1\n", "line 3"),
+        ("2 2 2\n1 2\n1 1 1 1\n", "line 3"),
+        ("%\n2 2 1\n0 1 1\n", "line 4.*index"),
+        ("2 2\n", "numbers of rows"),
+    ],
+)
+def test_malformed_matrix_market(body, cause, write):
+    with pytest.raises(sl.FormatError, match=f"file: .*{cause}"):
+        sl.load(write(BANNER + body))
+
+
+def test_a_cut_gzip_file(write):
+    with pytest.raises(sl.FormatError, match="truncated"):
+        sl.load(write(gzip.compress(market(X).encode())[:-30]))
+
+
+@pytest.mark.parametrize("saved_as", SAVED_AS)
+def test_svmlight_however_it_was_saved(saved_as, write, device):
+    datasets, body, labels = (
+        pytest.importorskip("sklearn.datasets"),
+        io.BytesIO(),
+        np.arange(37) % 3,
+    )
+    datasets.dump_svmlight_file(X, labels, body, zero_based=False, query_id=labels + 5, comment="x")
+    store = sl.load(write(SAVED_AS[saved_as](body.getvalue().decode())), device=device)
+    assert_holds(store, X)
+    assert store.obs.to_dict("list") == {"label": list(labels), "qid": list(labels + 5)}
+
+
+def test_svmlight_base_and_width_are_decided_once(write):
+    pytest.importorskip("sklearn")
+    first, second = write("0.5 1:1\n", "a"), write("1,2 0:2 2:3\n", "b")
+    assert_holds(sl.load(first), [[1]])
+    assert_holds(sl.load(first, zero_based=True, n_columns=3), [[0, 1, 0]])
+    store = sl.load([first, second])
+    assert_holds(store, [[0, 1, 0], [2, 0, 3]])
+    assert list(store.obs["label"]) == [(0.5,), (1, 2)]
+    for options, cause in (({"zero_based": False}, "index 0"), ({"n_columns": 2}, "needs 3")):
+        with pytest.raises(sl.FormatError, match=f"b: .*{cause}"):
+            sl.load([first, second], **options)
+    with pytest.raises(sl.FormatError, match=r"line 92 .*1:x"):
+        sl.load(write("1 1:1\n" * 91 + "1 1:x\n1 1:1\n"))
+
+
+@pytest.mark.parametrize("layout", ["csr", "csc", "coo", "bsr", "dia"])
+def test_npz(layout, tmp_path, device):
+    sp.save_npz(tmp_path / "a.npz", sp.coo_array(X).asformat(layout), compressed=layout != "csr")
+    assert_holds(sl.load(tmp_path / "a.npz", device=device), X)
+
+
+def test_malformed_npz(tmp_path):
+    path, arrays = tmp_path / "a.npz", {"format": "csr", "shape": X.shape, "indptr": X.indptr}
+    for data, indices, cause in (
+        (X.data, X.indices + 10**6, "out of range"),
+        (X.data.astype(object), X.indices, "pickled"),
+    ):
+        np.savez(path, **arrays, data=data, indices=indices)
+        with pytest.raises(sl.FormatError, match=cause):
+            sl.load(path)
+    np.savez(path, **arrays, indices=X.indices)
+    with zipfile.ZipFile(path, "a") as archive, archive.open("data.npy", "w") as member:
+        header = {"descr": "<f8", "fortran_order": False, "shape": (10**12,)}
+        np.lib.format.write_array_header_1_0(member, header)
+    with pytest.raises(sl.FormatError, match="claims shape"):
+        sl.load(path)
+    np.savez(path, X.toarray())
+    with pytest.raises(sl.FormatError, match="save_npz"):
+        sl.load(path)
