@@ -73,12 +73,12 @@ def plan(device: str, scale: float) -> list[Step]:
     return [
         Step("doctor", 60, [*cli, "doctor", "--device", device]),
         Step("GPU tests", 60, [*pytest, "tests/gpu"]),
-        Step("bench atlas", 90, bench("atlas --batch-size 1024")),
+        Step("bench atlas", 120, bench("atlas --batch-size 1024")),
         Step("tile sweep", 35, bench("atlas forum --suite tiles", 0.5), skip=no_gpu),
         *sanitizers,
         # The slow rivals set the time, so these are cut down. They still outrun the L2 cache.
-        Step("bench others", 70, bench("forum hvg atlas atac --batch-size 128", 0.2)),
-        Step("other tests on the GPU", 85, [*pytest, "tests", "--ignore=tests/gpu"]),
+        Step("bench others", 65, bench("forum hvg atlas atac --batch-size 128", 0.2)),
+        Step("other tests on the GPU", 60, [*pytest, "tests", "--ignore=tests/gpu"]),
     ]
 
 
@@ -179,6 +179,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.out.exists() and not options.out.is_dir():
         parser.error(f"{options.out} is not a folder")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # which stops the step too
     steps = plan(options.device, options.scale)
     passed = run_all(steps, options.out, options.seconds, device=options.device)
     print(f"Wrote gpu_check.json and gpu_check.log to {options.out}")

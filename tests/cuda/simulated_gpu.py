@@ -16,6 +16,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import Tensor
+from torch._functorch import vmap
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
@@ -39,6 +40,7 @@ _UNSIGNED = _names("""
     __len__ __getitem__ __reduce_ex__ __deepcopy__ view numel size dim stride element_size data_ptr
     untyped_storage is_contiguous contiguous is_floating_point is_complex detach clone copy_ empty
     empty_like tolist __repr__""")
+_TRANSFORMS = _names("grad jvp vjp jacrev jacfwd")
 _MAY_MIX = _names("copy_ __getitem__ __setitem__ _has_compatible_shallow_copy_type")
 
 
@@ -82,7 +84,7 @@ class _Rules(TorchFunctionMode):
         if kwargs.pop("pin_memory", False):
             return self._pinned(function(*args, **kwargs))
 
-        tensors = _tensors((args, kwargs))
+        tensors = _tensors(args[0] if name == "__deepcopy__" else (args, kwargs))
         on_gpu = [tensor for tensor in tensors if _where(tensor) != CPU]
         device = _where(on_gpu[0]) if on_gpu else CPU
         if on_gpu:
@@ -91,7 +93,7 @@ class _Rules(TorchFunctionMode):
             source, device = device, _device(kwargs["device"])
             if name in ("tensor", "as_tensor") and source != device:
                 self._wait("a copy between devices")
-                function = lambda *a, **k: torch.as_tensor(*a, **k).clone()  # noqa: E731
+                args = (args[0].clone() if isinstance(args[0], Tensor) else args[0], *args[1:])
             kwargs["device"] = CPU if device.type == "cuda" else device
         if name in ("backward", "grad") and on_gpu:
             with self._in_backward(device):
@@ -172,9 +174,25 @@ def _refuse_unsigned(name, dtypes):
         raise NotImplementedError(f"{name} can't be relied on for uint16 or uint32 on CUDA")
 
 
-class _OnlyReal:
-    def __init__(self, *args, **kwargs):
-        pytest.skip("needs a real GPU")
+def _keeping_the_device(owner, name):
+    """Patches a function that makes one tensor of another, unseen by the mode."""
+    function = getattr(owner, name)
+
+    def wrapper(*args, **kwargs):
+        sources = _tensors((args, kwargs))
+        return _placed(function(*args, **kwargs), _where(sources[0]) if sources else CPU)
+
+    return mock.patch.object(owner, name, wrapper)
+
+
+def _only_real():
+    """A stand-in that skips the test. Each is new, since torch keeps tables keyed by these."""
+
+    class Skip:
+        def __init__(self, *args, **kwargs):
+            pytest.skip("needs a real GPU")
+
+    return Skip
 
 
 @contextmanager
@@ -188,6 +206,11 @@ def simulated_gpu():
 
     def synchronize(device=None):
         _Rules()._wait("synchronize")
+
+    def autocast(device_type, *args, enabled=True, real=torch.autocast, **kwargs):
+        if device_type == "cuda" and enabled:
+            pytest.skip("needs a real GPU")
+        return real(device_type, *args, enabled=enabled, **kwargs)
 
     stand_ins = {
         "is_available": lambda: True,
@@ -204,27 +227,35 @@ def simulated_gpu():
             name="simulated", major=9, minor=0, total_memory=1 << 32
         ),
         "reset_peak_memory_stats": lambda device=None: None,
-        "set_device": _OnlyReal,
-        "Stream": _OnlyReal,
-        "CUDAGraph": _OnlyReal,
-        "_sleep": _OnlyReal,
+        "set_device": _only_real(),
+        "Stream": _only_real(),
+        "CUDAGraph": _only_real(),
+        "_sleep": _only_real(),
     }
     with ExitStack() as stack:
         launches = stack.enter_context(emulate("forward"))
         for patch in (
             mock.patch.multiple(torch.cuda, **stand_ins),
             mock.patch.object(torch._C, "_cuda_getCurrentRawStream", return_value=0, create=True),
+            mock.patch.object(torch, "autocast", autocast),
             mock.patch.object(threading.Thread, "run", run_by_the_rules),
             mock.patch.object(
                 kernels,
                 "backend_for",
                 lambda device: cuda if device.type == "cuda" else backend_for(device),
             ),
+            # These wrap tensors and call back into Python where the mode can't follow.
+            mock.patch.object(torch.autograd, "gradcheck", _only_real()),
+            mock.patch.multiple(torch.func, **{name: _only_real() for name in _TRANSFORMS}),
+            _keeping_the_device(Tensor, "as_subclass"),
+            _keeping_the_device(torch.nn.Parameter, "__new__"),
+            _keeping_the_device(vmap, "_add_batch_dim"),
+            _keeping_the_device(vmap, "_remove_batch_dim"),
             _Rules(),
         ):
             stack.enter_context(patch)
         with suppress(ImportError):
-            stack.enter_context(mock.patch("cupy.cuda.Device", _OnlyReal))
+            stack.enter_context(mock.patch("cupy.cuda.Device", _only_real()))
         yield launches
 
 

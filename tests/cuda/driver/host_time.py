@@ -2,7 +2,8 @@
 
 The loader, the launcher and CuPy are real, and a launch returns at once. A GPU adds the driver's
 time for each launch and for each window's upload. Output memory is one untouched buffer, so
-torch's CUDA allocator is left out too.
+torch's CUDA allocator is left out too. Copying row numbers and looking up labels are counted,
+though a GPU would do them.
 """
 
 import statistics
@@ -27,6 +28,7 @@ EPOCHS = 15
 def main():
     driver = install()
     driver.stop_running_kernels()
+    torch.set_num_threads(1)
     buffers = cache(lambda _, shape, dtype: torch.empty(shape, dtype=dtype))
     print("columns  batch  labels  launches a batch  µs a batch")
     with mock.patch.object(Recycler, "empty", buffers):

@@ -16,7 +16,7 @@ from tests.cuda.driver import HOME, install
 from tests.cuda.exercises import gather
 from tests.matrices import counts
 
-X = counts(50, 37)
+X = counts(50, 38)  # 8 rows fill whole cache lines, as batches must to share a launch
 DENSE = X.toarray()
 ALL = []
 
@@ -54,6 +54,19 @@ def large_batches_get_one_launch_each(driver):
 
 
 @scenario
+def odd_batches_get_one_launch_at_most(driver):
+    batches = list(_loader(_store(), 7))
+    _check_epoch(batches, X=DENSE)
+    assert 0 < len(driver.launches) <= len(batches)
+
+
+@scenario
+def packed_rows_are_unpacked_and_gathered(driver):
+    _check_epoch(list(_loader(sl.load(X, device="cpu", packed=True), 8)), X=DENSE)
+    assert [launch.kernel for launch in driver.launches] == ["unpack", "gather"]
+
+
+@scenario
 def wide_rows_are_cut_into_tiles(driver):
     x = counts(5, 20_000, density=0.05)
     _check_epoch(list(_loader(sl.load(x, device="cpu"), 2)), X=x.toarray())
@@ -80,7 +93,7 @@ def csr_output(driver):
 
 @scenario
 def nothing_is_launched_for_nothing(driver):
-    assert _store()[[]].shape == (0, 37)
+    assert _store()[[]].shape == (0, 38)
     assert _store().take([1]).nnz == 0
     assert not driver.launches
 
