@@ -21,6 +21,8 @@ from .groups import group_codes
 _BINS = 20
 # A sum of squared deviations under this share of the sum of squares is rounding error.
 _CONSTANT = 1e-12
+# Scores are rounded, so that the order of summation, which differs by device, breaks no tie.
+_DECIMALS = 9
 
 
 def highly_variable(
@@ -97,7 +99,7 @@ def _ranking_over_batches(
         scored += defined
     _require_rows(largest)
     with np.errstate(invalid="ignore"):
-        return np.lexsort((-total / scored, -votes))
+        return np.lexsort(((-total / scored).round(_DECIMALS + 2), -votes))
 
 
 def _require_rows(count: int) -> None:
@@ -144,4 +146,5 @@ def _scores(mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
         center, deviation = bins.transform("mean"), bins.transform("std")
     # A column alone in its bin scores 1.
     alone = deviation.isna() & dispersion.notna()
-    return ((dispersion - center) / deviation).mask(alone, 1.0).to_numpy()
+    deviation = deviation.where(deviation > 10.0**-_DECIMALS)  # a bin of equals has no scores
+    return ((dispersion - center) / deviation).mask(alone, 1.0).to_numpy().round(_DECIMALS)

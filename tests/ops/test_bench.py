@@ -1,4 +1,3 @@
-import sys
 from importlib.util import find_spec
 
 import pytest
@@ -18,7 +17,7 @@ def test_the_suite_checks_and_times_three_jobs(settings):
     product, recipe, loader = (comparison.figures() for comparison in ops.run(settings))
     assert list(product) == ["sparseloader", "scipy", "torch CSR"]
     assert ("scanpy" in recipe) == bool(find_spec("scanpy"))
-    assert ("peak MB" in recipe["sparseloader"]) == (sys.platform == "linux")
+    assert all(figures["peak MB"] > 0 for figures in recipe.values())
     assert loader["logged"]["x baseline"] == 1
 
 

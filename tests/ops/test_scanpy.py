@@ -59,6 +59,19 @@ def test_fit_rows_picks_as_on_those_rows_alone(small_blocks, device, batch_key):
     assert ours.tolist() == np.flatnonzero(table["highly_variable"]).tolist()
 
 
+@pytest.mark.parametrize("batch_key", [None, "batch"])
+def test_the_order_of_the_rows_breaks_no_tie(device, batch_key):
+    x, batch = expression(n_columns=45), np.array(list("abc") * 80)  # many bins of two
+    choices = []
+    for seed in range(3):
+        rows = np.random.default_rng(seed).permutation(240)
+        store = sl.load(x[rows], device=device, obs={"batch": batch[rows]})
+        logged = store.normalize_total(1e4).log1p()
+        picks = (sl.ops.highly_variable(logged, n, batch_key=batch_key) for n in range(4, 24))
+        choices.append([pick.tolist() for pick in picks])
+    assert choices[0] == choices[1] == choices[2]
+
+
 def test_constant_columns_are_never_picked(device):
     x = expression().toarray()
     x[:, 0] = 3

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-import ctypes
-import gc
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 import torch
 
-from ... import ops
+from ... import kernels, ops
 from ...io import load
 from ...loading.loader import SparseLoader
 from ...store.store import CSRStore
 from ..contenders import TARGET_SUM, drain, from_loader
+from ..isolation import in_fresh_process, peak_bytes
 from ..report import Comparison
 from ..settings import Settings
 from ..timing import race
@@ -64,11 +64,10 @@ def _product(
 def _preprocessing(
     matrix: sp.csr_matrix, store: CSRStore, settings: Settings, case: dict[str, Any]
 ) -> Comparison:
-    """Each side starts from its own loaded counts, and its peak memory includes them."""
+    """The clock starts with the counts loaded. Peak memory includes loading them."""
     genes = ops.highly_variable(_logged(store), _GENES).tolist()
     k = max(1, min(_COMPONENTS, len(genes) - 1, len(store) - 1))
     contenders: dict[str, Callable[[], Any]] = {"sparseloader": partial(_our_recipe, store, k)}
-    held = {"sparseloader": store.nbytes if store.device.type == "cpu" else 0}
     copies: list[sp.csr_matrix] = []
 
     def copy_counts() -> None:  # scanpy works in place
@@ -77,7 +76,6 @@ def _preprocessing(
 
     if find_spec("scanpy"):
         contenders["scanpy"] = lambda: _scanpy_recipe(copies, k)
-        held["scanpy"] = matrix.data.nbytes + matrix.indices.nbytes + matrix.indptr.nbytes
         copy_counts()
         their_genes, their_variance = contenders["scanpy"]()
         shared = np.isin(genes, their_genes).mean()  # scanpy keeps every gene tied for last place
@@ -86,10 +84,11 @@ def _preprocessing(
         variance = ops.pca(scaled, k).explained_variance.cpu()
         _require(np.allclose(variance, their_variance, 1e-3), "the variances differ from scanpy's")
     seconds = race(contenders, settings.repeats, store.device, copy_counts)
-    extras = {}
-    for name, contender in contenders.items():
-        copy_counts()
-        extras[name] = _peak_memory(contender, held[name], store.device)
+    copies.clear()
+    with TemporaryDirectory() as folder:
+        file = Path(folder) / "counts.npz"
+        sp.save_npz(file, matrix, compressed=False)
+        extras = {n: in_fresh_process(_peak_memory, n, file, k, store.device) for n in contenders}
     case = case | {"job": "normalise, log, choose genes, scale, PCA", "genes": len(genes)}
     return Comparison(case, seconds, tuple(contenders)[1:], n_rows=len(store), extras=extras)
 
@@ -124,28 +123,21 @@ def _scanpy_recipe(copies: list[sp.csr_matrix], k: int) -> tuple[np.ndarray, np.
     return genes, data.uns["pca"]["variance"]
 
 
-def _peak_memory(job: Callable[[], Any], held: int, device: torch.device) -> dict[str, float]:
-    """The most that `job` adds to the resident set, plus `held` bytes. Only Linux tells."""
-    gc.collect()
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-    with suppress(OSError, AttributeError, TypeError):
-        ctypes.CDLL(None).malloc_trim(0)  # or the job would reuse memory that is counted already
-    figures, before = {}, None
-    with suppress(OSError, KeyError):
-        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-        before = _high_water_mark()
-    job()
-    if before is not None:
-        figures["peak MB"] = (_high_water_mark() - before + held) / 1e6
+def _peak_memory(name: str, file: Path, k: int, device: torch.device) -> dict[str, float]:
+    """In a fresh process: the most that reading `file` and the recipe add to the imports."""
+    if name == "scanpy":
+        with warnings.catch_warnings(action="ignore"):
+            import_module("scanpy")
+        before = peak_bytes()
+        _scanpy_recipe([sp.load_npz(file)], k)
+    else:
+        kernels.backend_for(device)
+        before = peak_bytes()
+        _our_recipe(load(file, device=device), k)
+    figures = {"peak MB": (peak_bytes() - before) / 1e6}
     if device.type == "cuda":
         figures["peak GPU MB"] = torch.cuda.max_memory_allocated(device) / 1e6
     return figures
-
-
-def _high_water_mark() -> int:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return 1024 * int({line.partition(":")[0]: line for line in lines}["VmHWM"].split()[1])
 
 
 def _scaled_loader(
