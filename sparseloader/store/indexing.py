@@ -38,7 +38,7 @@ def device_rows(rows: Any, n_rows: int, device: torch.device, check: bool) -> Te
         numbers = _checked(numbers, n_rows, "row")
     elif numbers.dtype.kind in "uO":  # too large for int64 must not wrap around to a valid row
         numbers = np.asarray(np.clip(numbers.astype(object), -n_rows - 1, n_rows))
-    # Always a copy: a GPU would read the caller's own pinned memory later, when it may have changed.
+    # Always a copy: a GPU would read the caller's pinned memory later, when it may have changed.
     return upload(np.array(numbers, np.int64, order="C"), device)
 
 

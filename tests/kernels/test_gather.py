@@ -6,7 +6,8 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from sparseloader.kernels import backend_for, cpu, portable
+from sparseloader.kernels import backend_for, portable
+from sparseloader.kernels.cpu import dense_rows
 from sparseloader.kernels.csr import OUTPUT_TYPES, VALUE_TYPES, Csr
 from sparseloader.kernels.form import Form
 from tests.kernels.reference import (
@@ -40,7 +41,7 @@ def kernels(request, device, monkeypatch):
     if request.param == "streamed":
         if device.type != "cpu":
             pytest.skip("only the CPU streams")
-        monkeypatch.setitem(cpu.gather.__globals__, "STREAM_BYTES", 0)
+        monkeypatch.setattr(dense_rows, "STREAM_BYTES", 0)
     return portable if request.param == "portable" else backend_for(device)
 
 

@@ -88,7 +88,7 @@ def _write_repeated(matrix: sp.csr_matrix, n_rows: int, path: Path) -> int:
 
 
 def _column_weights(n_columns: int) -> np.ndarray:
-    """Small whole numbers, so that a row's weighted sum is exact and depends on where things are."""
+    """Small whole numbers, so that a row's weighted sum is exact and depends on its columns."""
     return (np.arange(n_columns) % 7 + 1).astype(np.float32)
 
 

@@ -17,12 +17,19 @@ from ..csr import Csr
 from ..form import Form, Operands
 from ..interface import Gather
 from .compiler import claim, prepare, threads_for, word
-from .intrinsics import LINE, address, advance, fence, item_size, on_stack, prefetch, stream_line
+from .dense_rows import fill_span, is_streamed, row_span, stream_out
+from .intrinsics import (
+    LINE,
+    address,
+    advance,
+    fence,
+    item_size,
+    on_stack,
+    prefetch,
+)
 from .numbers import inlined
 from .transform import RUN, encode_run, prefetch_run, source_arguments
 
-#: Batches from this size on are streamed. A loop holds two at a time, and 32 MB is a common L3.
-STREAM_BYTES = 16 << 20
 _STREAMED_TILE_BYTES = 8 << 10
 _IN_PLACE_TILE_BYTES = 128 << 10
 _SCRATCH = _STREAMED_TILE_BYTES // 2  # elements, for the narrowest output type
@@ -39,20 +46,10 @@ def gather(matrix: Csr, form: Form, dtype: torch.dtype, real: torch.dtype) -> Ga
         count, n_bytes = rows.numel(), out.nbytes
         n_threads = threads_for(n_bytes)
         grain = max(1, count // (_CLAIMS_A_THREAD * n_threads))
-        stream = n_bytes >= STREAM_BYTES
+        stream = is_streamed(n_bytes)
         kernel(n_threads, *map(word, fixed), rows.data_ptr(), count, grain, out.data_ptr(), stream)
 
     return run
-
-
-@inlined
-def _row_span(indptr: Any, n_rows: int, row: int) -> tuple[int, int, int]:
-    """A row's number and its entries' offsets. A row out of range is -1, with no entries."""
-    if row < 0:
-        row += n_rows
-    if 0 <= row < n_rows:
-        return row, indptr[row], indptr[row + 1]
-    return -1, 0, 0
 
 
 @inlined
@@ -66,20 +63,6 @@ def _scatter(line: Any, right: int, indices: Any, cells: Any, entry: int, end: i
         line[indices[entry]] = cells[entry]
         entry += 1
     return entry
-
-
-@inlined
-def _stream_out(target: Any, tile: Any, width: int) -> None:
-    """Move a tile to the output and leave it zero. The two are equally far into a cache line."""
-    step = LINE // item_size(target)
-    head = min(width, (-address(target) & LINE - 1) // item_size(target))
-    tail = width - (width - head) % step
-    for j in range(head):
-        target[j], tile[j] = tile[j], 0
-    for j in range(head, tail, step):
-        stream_line(advance(target, j), advance(tile, j))
-    for j in range(tail, width):
-        target[j], tile[j] = tile[j], 0
 
 
 @inlined
@@ -98,14 +81,14 @@ def _gather(
     n_tiles = n_columns // tile_width + 1
     slot, last_slot = claim(work, count, grain)
     while slot < last_slot:
-        row, entry, end = _row_span(indptr, n_rows, rows[slot])
+        row, entry, end = row_span(indptr, n_rows, rows[slot])
         target, slot = advance(out, slot * n_columns), slot + 1
         if slot == last_slot:
             slot, last_slot = claim(work, count, grain)
         ahead = ahead_end = 0
         if slot < last_slot:
             prefetch(advance(indptr, rows[min(slot + 3, count - 1)]))
-            _, ahead, ahead_end = _row_span(indptr, n_rows, rows[slot])
+            _, ahead, ahead_end = row_span(indptr, n_rows, rows[slot])
         share = (ahead_end - ahead) // n_tiles + 1
 
         # `cells` holds the entries from `run_start` to `run_end`, ready to be placed.
@@ -120,19 +103,14 @@ def _gather(
                 prefetch_run(indices, ahead, upto)
                 prefetch_run(data, ahead, upto)
                 ahead = upto
-            if address(fill) and row >= 0:
-                for j in range(left, right):
-                    line[j] = fill[j]
-            elif not stream:
-                for j in range(left, right):
-                    line[j] = 0
+            fill_span(line, left, right, fill, row, stream)
             while entry < end and indices[entry] < right:
                 if entry == run_end:
                     run_start, run_end = entry, min(entry + RUN, end)
                     encode_run(cells, values, indices, data, entry, run_end - entry, row, form)
                 entry = _scatter(line, right, indices, advance(cells, -run_start), entry, run_end)
             if stream:
-                _stream_out(advance(target, left), advance(line, left), right - left)
+                stream_out(advance(target, left), advance(line, left), right - left)
             left = right
     if stream:
         fence()

@@ -18,7 +18,7 @@ from ..interface import Gather
 from ..packed import BITS_OF_SIZE, PackedRows
 from .bit_fields import cast_like
 from .compiler import Argument, claim, prepare, threads_for, word
-from .gather import STREAM_BYTES, _row_span, _stream_out
+from .dense_rows import fill_span, is_streamed, row_span, stream_out
 from .intrinsics import LINE, address, advance, fence, fetch_add, item_size, on_stack, prefetch
 from .numbers import inlined
 from .transform import RUN, encode_run
@@ -47,7 +47,7 @@ def gather_packed(packed: PackedRows, form: Form, dtype: torch.dtype, real: torc
         n_threads = threads_for(n_bytes)
         grain = max(1, count // (_CLAIMS_A_THREAD * n_threads))
         scratch: tuple[Argument, ...] = (dtype, 0, torch.int64)
-        if n_bytes >= STREAM_BYTES and n_columns * dtype.itemsize <= _MAX_LINE_BYTES:
+        if is_streamed(n_bytes) and n_columns * dtype.itemsize <= _MAX_LINE_BYTES:
             scratch = (out.new_empty(n_threads * room), room, rows.new_zeros(1))
         kernel(n_threads, *map(word, (*fixed, rows, count, grain, *scratch, out)))
 
@@ -78,17 +78,12 @@ def _gather_packed(
             if 0 <= ahead < n_rows:
                 prefetch_row(word_offsets, words, ahead)
 
-            row, start, end = _row_span(indptr, n_rows, rows[slot])
+            row, start, end = row_span(indptr, n_rows, rows[slot])
             line = target = advance(out, slot * n_columns)
             if stream:
                 shift = (address(target) - address(scratch) & LINE - 1) // item_size(out)
                 line = advance(scratch, shift)
-            if address(fill) and row >= 0:
-                for j in range(n_columns):
-                    line[j] = fill[j]
-            elif not stream:
-                for j in range(n_columns):
-                    line[j] = 0
+            fill_span(line, 0, n_columns, fill, row, stream)
             cursor = open_row(words, word_offsets[max(row, 0)], end - start)
             for done in range(0, end - start, RUN):
                 run = min(RUN, end - start - done)
@@ -100,7 +95,7 @@ def _gather_packed(
                 for k in range(run):
                     line[indices[k]] = cells[k]
             if stream:
-                _stream_out(target, line, n_columns)
+                stream_out(target, line, n_columns)
         first, last = claim(work, count, grain)
     if stream:
         fence()

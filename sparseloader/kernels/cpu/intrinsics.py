@@ -139,3 +139,33 @@ def trailing_zeros(typing: Any, word: Any) -> Any:
     return types.int64(types.uint64), lambda _, builder, __, args: builder.cttz(
         args[0], cgutils.true_bit
     )
+
+
+@intrinsic
+def affine_eight(typing: Any, values: Any, indices: Any, table: Any) -> Any:
+    """``values[k] = clip(values[k] * a + b, lo, hi)`` for eight entries. NaN stays NaN.
+
+    Each entry's ``a, b, lo, hi`` come from row ``indices[k]`` of `table` in one load, and are
+    then transposed in registers. Left to itself, LLVM would load all 32 numbers one by one.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        def shuffle(one: Any, other: Any, picks: Any) -> Any:
+            return builder.shuffle_vector(one, other, ir.VectorType(_I32, len(picks))(list(picks)))
+
+        real = context.get_value_type(values.dtype)
+        rows = []
+        for k in range(8):
+            column = builder.zext(builder.load(builder.gep(args[1], [_I64(k)])), _I64)
+            start = builder.bitcast(args[2], ir.VectorType(real, 4).as_pointer())
+            rows.append(builder.load(builder.gep(start, [column]), align=1))
+        while len(rows) > 2:
+            both = range(2 * rows[0].type.count)
+            rows = [shuffle(rows[k], rows[k + 1], both) for k in range(0, len(rows), 2)]
+        a, b, lo, hi = (shuffle(rows[0], rows[1], range(k, 32, 4)) for k in range(4))
+        target = builder.bitcast(args[0], a.type.as_pointer())
+        y = builder.fadd(builder.fmul(builder.load(target, align=1), a), b)
+        y = builder.select(builder.fcmp_ordered("<", y, lo), lo, y)
+        builder.store(builder.select(builder.fcmp_ordered(">", y, hi), hi, y), target, align=1)
+
+    return types.void(values, indices, table), emit

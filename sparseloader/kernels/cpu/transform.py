@@ -9,7 +9,7 @@ import torch
 from ..csr import Csr
 from ..form import BINARIZE, LOG1P, Operands
 from .compiler import Argument
-from .intrinsics import LINE, address, advance, item_size, like, prefetch
+from .intrinsics import LINE, address, advance, affine_eight, item_size, like, prefetch
 from .numbers import encode, inlined, log1p, read
 
 #: Entries that a kernel transforms at a time, in a buffer on its stack.
@@ -57,7 +57,9 @@ def transform(
         for k in range(count):
             values[k] *= factor
     if address(affine):
-        for k in range(count):
+        for k in range(0, count - 7, 8):
+            affine_eight(advance(values, k), advance(indices, k), affine)
+        for k in range(count & ~7, count):
             column = advance(affine, 4 * indices[k])
             y = values[k] * column[0] + column[1]
             y = column[2] if y < column[2] else y  # comparisons, so that NaN stays NaN
