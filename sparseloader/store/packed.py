@@ -48,7 +48,7 @@ class Packed(Layout):
     ) -> Self:
         """A layout over host arrays from outside, of which no row has been looked at yet.
 
-        Call `check` before anything else, or read it only through `checked_take`.
+        Call `check` before anything else.
         """
         if not 0 <= n_columns <= _MAX_COLUMNS or value_type not in VALUE_TYPES:
             raise FormatError(f"a packed matrix can't have {n_columns} columns of {value_type}")
@@ -82,17 +82,6 @@ class Packed(Layout):
         if fault := first_fault(self.packed):
             row, cause = fault
             raise _damaged(row if row_numbers is None else row_numbers[row], cause)
-
-    def checked_take(self, rows: np.ndarray, allocate: Allocate | None = None) -> Packed:
-        """`take` from a layout that hasn't been checked. The copy is, so it is safe to decode."""
-        for offsets in (self.offsets, self.word_offsets):
-            starts, ends = offsets[rows], offsets[rows + 1]
-            wrong = (starts < 0) | (ends < starts) | (ends > offsets[-1])
-            if wrong.any():
-                raise _damaged(rows[wrong.argmax()], "its offsets fall, or lie outside the arrays")
-        taken = self.take(rows, allocate)
-        taken.check(rows)
-        return taken
 
     # Neither array is kept: torch moves a tensor's memory when it shares it with another process.
     @property

@@ -208,6 +208,22 @@ def test_a_damaged_row_is_an_error_when_it_is_read(spare, layout, array, at, val
             read()
 
 
+@pytest.mark.parametrize(
+    ("layout", "array"), [("plain", "indptr"), ("packed", "indptr"), ("packed", "word_offsets")]
+)
+@pytest.mark.parametrize("offset", [-1, 0, 2**40, 2**63 - 1, -(2**63)])
+def test_damaged_offsets_spoil_only_their_rows(spare, layout, array, offset):
+    folder = spare(layout)
+    overwrite(folder / f"{array}.npy", 30, offset)
+    store = sl.load(folder, mmap=True)
+    for row in (29, 30):
+        with pytest.raises(sl.FormatError, match=f"row {row} "):
+            store[[3, row]]
+    with pytest.raises(sl.FormatError, match="damaged"):
+        store.to_scipy()
+    np.testing.assert_array_equal(as_numpy(store[[31, 28]]), DENSE[[31, 28]])
+
+
 def test_a_file_cut_while_open_is_an_error(spare):
     folder = spare("plain")
     store = sl.load(folder, mmap=True)

@@ -231,21 +231,17 @@ def test_each_kind_of_damage_is_named(value_type, words, message):
     layout = Packed.from_arrays(arrays, 5, value_type)
     with pytest.raises(FormatError, match=f"row 1 is damaged.*{message}"):
         layout.check()
-    with pytest.raises(FormatError, match=f"row 1 is damaged.*{message}"):
-        layout.checked_take(np.array([0, 0, 0, 1]))
+    with pytest.raises(FormatError, match=f"row 77 is damaged.*{message}"):
+        layout.check(np.array([5, 77]))
 
 
 @pytest.mark.parametrize("name", ["indptr", "word_offsets"])
 @pytest.mark.parametrize("offset", [-1, 0, 2**40, 2**63 - 1, -(2**63)])
-def test_damaged_offsets_spoil_only_their_rows(x, name, offset):
+def test_damaged_offsets_name_their_row(x, name, offset):
     layout = reopened(packed_from(x))
     layout.arrays()[name][30] = offset
     with pytest.raises(FormatError, match="row 29 is damaged: its offsets"):
         layout.check()
-    for row in (29, 30):
-        with pytest.raises(FormatError, match=f"row {row} is damaged"):
-            layout.checked_take(np.array([3, row]))
-    assert_holds(layout.checked_take(np.array([31, 28])).read(slice(0, 2)), x[[31, 28]])
 
 
 @pytest.mark.parametrize(
