@@ -147,7 +147,9 @@ def _csr_tensor(indptr: Tensor, indices: Tensor, data: Tensor, shape: tuple[int,
 def separate(tensor: Tensor, sizes: list[int]) -> list[Tensor]:
     """Consecutive parts of a tensor that nothing else will use, each with a version counter of its
     own: with plain slices, changing one in place would spoil the backward pass of another."""
-    parts = tensor.unsafe_split_with_sizes(sizes)
-    if tensor.is_floating_point() and not _stay_aligned(sizes, tensor.nbytes // sum(sizes)):
-        return [part.clone() for part in parts]
-    return list(parts)
+    if tensor.is_floating_point():
+        if not _stay_aligned(sizes, tensor.nbytes // sum(sizes)):
+            return [part.clone() for part in tensor.split_with_sizes(sizes)]
+        if tensor.data_ptr() % _ALIGNMENT:  # numpy's memory
+            tensor = tensor.clone()
+    return list(tensor.unsafe_split_with_sizes(sizes))

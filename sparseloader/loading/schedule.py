@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 _REMEMBERED_CREWS = 8
@@ -55,7 +55,7 @@ class Schedule:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Schedule:
         crews = [Crew(**c | {"this": c["this"] and Pass(*c["this"])}) for c in fields["crews"]]
-        return cls(**fields | {"crews": crews})
+        return replace(cls(**fields), crews=crews)
 
     def set_epoch(self, epoch: int) -> None:
         self._move(epoch, self.start if epoch == self.epoch else 0, pinned=True)

@@ -152,7 +152,7 @@ def _by_groups(table: sp.csr_array, shares: np.ndarray, seed: int) -> np.ndarray
 
     for group in order:
         move(group)
-    for part in np.flatnonzero(n_groups == 0):
+    for part in np.flatnonzero(n_groups == 0).tolist():
         spare = order[n_groups[parts[order]] > 1]
         move(spare[sizes[spare].argmin()], part)
     for _ in range(_REFINEMENTS):

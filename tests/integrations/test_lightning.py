@@ -52,6 +52,27 @@ def test_the_same_batches_and_weights_follow_every_checkpoint(store, tmp_path, w
         assert resumed["weights"] == whole["weights"]
 
 
+@pytest.mark.filterwarnings(
+    "ignore:Be aware that when using `ckpt_path`, callbacks",
+    "ignore:Your `IterableDataset` has `__len__` defined",
+    "ignore:You defined a `validation_step` but have no",
+    "ignore:Length of IterableDataset",  # the DataLoader counts on from the finished epoch
+    "ignore:This DataLoader will create",
+    "ignore:.*multi-threaded, use of fork:DeprecationWarning",
+    "ignore:.*set_vital",
+)
+def test_workers_resume_through_a_stateful_dataloader(store, tmp_path):
+    stateful = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+
+    def source():
+        loader = sl.SparseLoader(store, 20, shuffle=True, obs=["kind", "number"])
+        return stateful(loader, None, num_workers=2, multiprocessing_context="fork")
+
+    whole = fit(source(), callbacks=saver(tmp_path, every_n_train_steps=3))
+    for step in (3, 6):  # in an epoch, and at its last batch
+        assert fit(source(), tmp_path / f"{step}.ckpt")["trained"] == whole["trained"][step:]
+
+
 def test_bare_loaders_need_no_data_module(store):
     options = {"batch_size": 50, "shuffle": True, "obs": ["kind", "number"]}
     model, reference = Recorder(), sl.SparseLoader(store, **options)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
@@ -47,13 +48,13 @@ def run(settings: Settings) -> Iterator[Comparison]:
                 yield Comparison(case, seconds, tuple(_SORTS), n_rows=matrix.shape[0])
 
 
-def _epoch(loader: SparseLoader) -> Iterator[tuple[Tensor, RankedBatch]]:
+def _epoch(loader: SparseLoader) -> Iterator[tuple[Tensor, Any]]:
     return ((batch["index"], batch["X"]) for batch in loader)
 
 
 def _numpy_epoch(
     job: Job, scale: np.ndarray | None, kind: str | None
-) -> Iterator[tuple[np.ndarray, RankedBatch]]:
+) -> Iterator[tuple[np.ndarray, Any]]:
     for rows in job.shuffled_rows(0):
         columns, values, mask = _numpy_batch(job.matrix, rows, scale, kind)
         device = job.device
