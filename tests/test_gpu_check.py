@@ -11,6 +11,14 @@ from scripts.gpu_check import RESULT, Step
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="it uses process groups")
 
 ABSENT = ["anndata", "zarr", "hdf5plugin", "deflate", "scanpy", "scvi", "torchdata"]
+HIDE = f"""
+from importlib.machinery import PathFinder
+
+find = PathFinder.find_spec
+PathFinder.find_spec = classmethod(
+    lambda _, name, *args, **kwargs: None if name in {ABSENT} else find(name, *args, **kwargs)
+)
+"""
 
 
 def python(code, *arguments):
@@ -48,8 +56,7 @@ def test_a_step_that_hangs_is_stopped(tmp_path):
 
 
 def test_a_rehearsal_without_the_packages_that_a_gpu_machine_may_lack(tmp_path):
-    hide = f"import sys\nsys.modules.update(dict.fromkeys({ABSENT}))"
-    (tmp_path / "sitecustomize.py").write_text(hide)
+    (tmp_path / "sitecustomize.py").write_text(HIDE)
     done = subprocess.run(
         [sys.executable, gpu_check.__file__, "out", "--device", "cpu", "--scale", "0.002"],
         cwd=tmp_path,

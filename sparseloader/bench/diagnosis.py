@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cache
 
 import numpy as np
 import torch
@@ -61,18 +61,19 @@ def examine(device: torch.device) -> Iterator[Finding]:
     if device.type == "cuda" and backend.NAME != "cuda":
         yield Finding("  kernels", str(cuda.problem(device)), is_fault=True)
 
-    store = load(synthetic_counts(*_SHAPE, _NNZ_PER_ROW), device=_CPU)
-    raw, scaled = store._matrix, store.normalize_total().log1p().scale(max_value=10)._matrix
-    checks: dict[str, Callable[[torch.device], None]] = {
-        "gather": partial(_check_gather, raw, torch.float32),
-        "gather, transformed": partial(_check_gather, scaled, torch.float32),
-        "gather, bfloat16": partial(_check_gather, scaled, torch.bfloat16),
-        "take": partial(_check_take, raw),
-        "unpack": partial(_check_unpack, raw),
+    # Made inside the checks, since making them takes the CPU's kernels, which may be the fault.
+    raw = cache(lambda: load(synthetic_counts(*_SHAPE, _NNZ_PER_ROW), device=_CPU))
+    scaled = cache(lambda: raw().normalize_total().log1p().scale(max_value=10))
+    checks: dict[str, Callable[[], None]] = {
+        "gather": lambda: _check_gather(raw()._matrix, torch.float32, device),
+        "gather, transformed": lambda: _check_gather(scaled()._matrix, torch.float32, device),
+        "gather, bfloat16": lambda: _check_gather(scaled()._matrix, torch.bfloat16, device),
+        "take": lambda: _check_take(raw()._matrix, device),
+        "unpack": lambda: _check_unpack(raw()._matrix, device),
     }
     for name, check in checks.items():
         try:
-            check(device)
+            check()
         except Exception as error:  # whatever it is, it is what the user came to learn
             yield Finding(f"  {name}", f"{type(error).__name__}: {error}", is_fault=True)
         else:

@@ -34,6 +34,7 @@ def test_a_sound_installation(device):
         ("gather", lambda *_: lambda rows, out: out.zero_(), CHECKS[:3]),
         ("take", lambda *arguments: arguments[-1].view(torch.uint8).zero_(), ["take"]),
         ("unpack", lambda *_: 1 / 0, ["unpack"]),
+        ("moments", lambda *_: 1 / 0, CHECKS[1:3]),
     ],
 )
 def test_a_wrong_kernel_is_named(monkeypatch, kernel, stub, failing):
