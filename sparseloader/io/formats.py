@@ -14,8 +14,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-import h5py
-
 from ..errors import FormatError
 from ..store.indexing import listing
 from .folder import reading, staging
@@ -95,7 +93,7 @@ def identify(path: Path, scratch: Path | None = None) -> tuple[Format, Path]:
     if not is_plain and magic.startswith((hdf5.SIGNATURE, _ZIP)):
         path = cast(Path, _Unpacked(path, scratch))
     with blaming(path):
-        if magic == hdf5.SIGNATURE or h5py.is_hdf5(path):  # the signature may follow a user block
+        if hdf5.recognises(path):
             return _of_hdf5(path), path
         return (_of_zip(path) if magic.startswith(_ZIP) else _of_text(path)), path
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from ..store.builder import stream_plain
@@ -18,6 +17,7 @@ from . import fitting
 from .folder.reading import Folder
 from .opening import Options, as_folder, is_packed, open_source
 from .source import Source
+from .tiers import load_tier
 
 
 def load(
@@ -146,16 +146,8 @@ def _load_tier(
             "columns= would copy the rows into memory, and mmap=True leaves them on disk. Choose "
             "them when converting, with `sparseloader convert --columns`, or call select_columns()."
         )
-    from .tiers import load_tier
-
-    store = load_tier(folder, device=device, mmap=mmap, shard=shard, packed=packed)
     whole = options.annotate(folder.source(options.request().obsm))
-    rows = None if shard is None or shard is False else np.asarray(store.row_ids)
-    obs = store._obs if options.obs is None else whole.obs if rows is None else whole.obs.take(rows)
-    obsm = store._obsm
-    if options.obsm is not None:
-        obsm = {name: array if rows is None else array[rows] for name, array in whole.obsm.items()}
-    store = store._with(store._matrix, obs=obs, var=whole.var, obsm=obsm)
+    store = load_tier(folder, whole, device, mmap, shard, packed)
     return (
         store
         if options.columns is None

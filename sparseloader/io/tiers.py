@@ -31,14 +31,15 @@ from ..store.store import CSRStore
 from .canonical import has_zero, rises
 from .folder.files import REMEDY
 from .folder.reading import Folder
-from .source import blaming
+from .source import Source, blaming
 
 _HOST = torch.device("cpu")
 
 
-def load_tier(folder: Folder, device: Any, mmap: bool, shard: Any, packed: bool | None) -> CSRStore:
+def load_tier(
+    folder: Folder, whole: Source, device: Any, mmap: bool, shard: Any, packed: bool | None
+) -> CSRStore:
     """`load` with `mmap` or `shard`. `whole` has the annotations of all the folder's rows."""
-    whole = folder.source()
     matrix = _matrix(folder, resolve_device(device), mmap, shard, packed)
     if matrix.shard is None:
         return CSRStore(matrix, whole.obs, whole.var, whole.obsm)
@@ -61,8 +62,8 @@ def _matrix(
     repacks = packed is not None and bool(packed) != (folder.layout == "packed")
     if mmap and repacks:
         raise ValueError(
-            f"{folder.path} is {folder.layout}, and mmap=True reads it as it is. Leave out packed=, "
-            "or convert it to the other layout."
+            f"{folder.path} is {folder.layout}, and mmap=True reads it as it is. Leave out "
+            "packed=, or convert it to the other layout."
         )
     on_disk = _on_disk(folder, device, None if share is None else share.row_ids)
     if mmap:

@@ -59,12 +59,14 @@ def test_plug_in_filters(name, tmp_path):
     assert_holds(sl.load(write_h5ad(tmp_path / "a.h5ad", X, **storage)), X)
 
 
-def test_a_plain_file_needs_neither_anndata_nor_hdf5plugin(path):
+def test_a_gzipped_file_needs_only_h5py(tmp_path):
+    path = write_h5ad(tmp_path / "a.h5ad", X, chunks=(2000,), maxshape=(None,), compression="gzip")
     script = (
-        "import sys; sys.modules.update(anndata=None, hdf5plugin=None); import sparseloader as sl;"
-        "print(sl.load(sys.argv[1], device='cpu').nnz)"
+        "import sys; sys.modules.update(anndata=None, hdf5plugin=None, deflate=None);"
+        "import sparseloader as sl; sl.convert(*sys.argv[1:])"
     )
-    assert int(subprocess.check_output([sys.executable, "-c", script, path])) == X.nnz
+    subprocess.run([sys.executable, "-c", script, path, tmp_path / "out"], check=True)
+    assert_holds(sl.load(tmp_path / "out"), X)
 
 
 @pytest.mark.parametrize("dtype", ["u1", "i1", "u4", "u8", ">i8", "f8"])

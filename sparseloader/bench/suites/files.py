@@ -5,12 +5,9 @@ Files are written to the temporary folder, and read from the page cache.
 
 from __future__ import annotations
 
-import json
-import os
 import shutil
-import subprocess
-import sys
 import tempfile
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
@@ -21,27 +18,12 @@ import numpy as np
 import scipy.sparse as sp
 
 from ...io import convert, load
+from ..isolation import in_fresh_process, peak_bytes
 from ..report import Comparison
 from ..settings import Settings
 from ..timing import race
 
 _DENSE_COLUMNS = 2000
-# A fresh process, so that the peak is the conversion's own, with the imports. Linux's ru_maxrss
-# would count the parent's memory too.
-_CONVERT = """
-import json, resource, sys, time
-from pathlib import Path
-from sparseloader.io import convert
-
-start = time.perf_counter()
-convert(*sys.argv[1:])
-seconds, status = time.perf_counter() - start, Path("/proc/self/status")
-if status.exists():
-    peak = 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])
-else:
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-print(json.dumps([seconds, peak]))
-"""
 
 
 def run(settings: Settings) -> Iterator[Comparison]:
@@ -97,21 +79,25 @@ def _converting(matrix: sp.csr_matrix, scratch: Path, name: str) -> Comparison:
     if find_spec("zarr"):
         layouts["zarr, CSR"] = lambda: matrix
     seconds, extras = {}, {}
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     for layout, values in layouts.items():
         work = Path(tempfile.mkdtemp(dir=scratch))
         adata, source, out = anndata.AnnData(values()), work / "source", work / "store"
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # anndata's notes on its future zarr defaults
             (adata.write_zarr if layout.startswith("zarr") else adata.write_h5ad)(source)
-        command = [sys.executable, "-c", _CONVERT, str(source), str(out)]
-        printed = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True)
-        seconds[layout], peak = json.loads(printed.stdout)
+        seconds[layout], peak = in_fresh_process(_measured_conversion, source, out)
         extras[layout] = {"peak memory, MB": peak / 1e6}
         _check(out, adata.X)
         shutil.rmtree(work)
     case = {"workload": name, "convert": f"{matrix.nnz:,} non-zeros"}
     return Comparison(case, seconds, (), extras=extras)
+
+
+def _measured_conversion(source: Path, out: Path) -> tuple[float, int]:
+    """Its seconds, and the process's peak memory, imports included."""
+    start = time.perf_counter()
+    convert(source, out)
+    return time.perf_counter() - start, peak_bytes()
 
 
 def _check(path: Path, matrix: Any) -> None:

@@ -14,7 +14,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-import deflate
 import numpy as np
 import torch
 from numpy.lib import format as npy
@@ -24,11 +23,12 @@ from ...errors import FormatError
 from ...kernels.csr import signed
 from ...kernels.memory import empty
 from ..ahead import map_ahead
+from ..compression import crc32
 
 PIECE_BYTES = 1 << 24
 REMEDY = "Copy the folder again, or convert its source again."
 # Read at a time, so that the checksum and the checks find the bytes in the cache.
-_STEP_BYTES = 1 << 19
+_STEP_BYTES = 1 << 20
 
 #: ``check(values, start)`` sees every stretch of an array, overlapping the last by one element.
 Check = Callable[[np.ndarray, int], None]
@@ -76,7 +76,7 @@ def _checksums(file: IO[bytes]) -> Iterator[int]:
     while True:
         checksum = size = 0
         while count := file.readinto(buffer[: PIECE_BYTES - size]):  # type: ignore[attr-defined]
-            checksum, size = deflate.crc32(buffer[:count], checksum), size + count
+            checksum, size = crc32(buffer[:count], checksum), size + count
         if not size:
             return
         yield checksum
@@ -149,12 +149,12 @@ class ArrayFile:
             values = np.empty(last - first, self.dtype) if out is None else out[first:last]
             with open(self.path, "rb", buffering=0) as stream:
                 stream.seek(piece * PIECE_BYTES)
-                checksum = deflate.crc32(stream.read(0 if piece else self.offset))
+                checksum = crc32(stream.read(0 if piece else self.offset))
                 for start in range(0, len(values), _STEP_BYTES // size):
                     stop = start + _STEP_BYTES // size
                     raw = values[start:stop].view(np.uint8)
                     self._fill(stream, raw)
-                    checksum = deflate.crc32(raw.data, checksum)
+                    checksum = crc32(raw.data, checksum)
                     if check is not None:
                         check(values[max(start - 1, 0) : stop], first + max(start - 1, 0))
             self.file.compare(piece, checksum)

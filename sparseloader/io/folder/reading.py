@@ -169,9 +169,13 @@ class Folder:
 
     def _checks(self, indptr: np.ndarray) -> dict[str, Check]:
         def indices(values: np.ndarray, start: int) -> None:
-            checked_indices(values, self.shape[1])
             first, last = indptr.searchsorted((start, start + len(values)))
-            if not rises(values, indptr[first:last] - start):
+            starts = indptr[first:last] - start
+            if len(values):  # where columns rise, the two ends of each row bound them all
+                checked_indices(
+                    values[np.concatenate((starts - 1, starts, (0, -1)))], self.shape[1]
+                )
+            if not rises(values, starts):
                 raise FormatError(f"indices.npy is damaged: a row's columns don't rise. {REMEDY}")
 
         def data(values: np.ndarray, start: int) -> None:

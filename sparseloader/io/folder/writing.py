@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import deflate
 import numpy as np
 import torch
 
@@ -17,6 +16,7 @@ from ...kernels.csr import Csr
 from ...store.packed_builder import Packer, Survey
 from ...store.value_range import ValueRange
 from ..canonical import index_dtype
+from ..compression import crc32
 from ..layouts import Compressed
 from ..source import Source
 from .files import PIECE_BYTES, ArrayFile, ArrayWriter, StoredFile
@@ -97,7 +97,7 @@ def _write_plain(
         indices.append(columns)
         data.append(block.data.numpy())
         pattern.update(offsets.data)
-        checksum = deflate.crc32(columns.view(np.uint8).data, checksum)
+        checksum = crc32(columns.view(np.uint8).data, checksum)
         if survey is not None:
             survey.add(block)
     pattern.update(checksum.to_bytes(4, "little"))

@@ -9,7 +9,6 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
-import h5py
 import numpy as np
 import pandas as pd
 
@@ -71,7 +70,7 @@ def _array_column(frame: Any, name: str, array: np.ndarray) -> Any:
         return array.ravel() if array.size == len(array) else pd.Series(list(array)).array
     link = frame[name].attrs.get("categories")
     if link is not None:
-        labels = frame.file[link] if isinstance(link, h5py.Reference) else frame[nodes.text(link)]
+        labels = frame[nodes.text(link)] if isinstance(link, str | bytes) else frame.file[link]
     elif "__categories" in frame and name in frame["__categories"] and array.dtype.kind in "iu":
         labels = frame["__categories"][name]  # R writers leave the link out
         if array.size and array.max() == labels.shape[0] and not (array == 0).any():

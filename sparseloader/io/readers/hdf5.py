@@ -12,19 +12,30 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import deflate
-import h5py
 import numpy as np
-from h5py import h5z
 
 from ...errors import FormatError
+from ..compression import inflated
 from ..source import blaming
+
+if TYPE_CHECKING:
+    import h5py
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 # For smaller chunks Python's share of the work outweighs the gain.
 _MIN_DIRECT_BYTES = 1 << 12
+
+
+def recognises(path: Path) -> bool:
+    """Whether the signature is at the start, or after a user block of 512 bytes, 1024 and so on."""
+    with open(path, "rb") as file:
+        for start in (0, *(1 << power for power in range(9, 31))):
+            file.seek(start)
+            if file.read(len(SIGNATURE)) == SIGNATURE:
+                return True
+    return False
 
 
 @contextmanager
@@ -34,6 +45,8 @@ def opened(path: Path) -> Iterator[h5py.File]:
 
 
 def _open(path: Path) -> h5py.File:
+    import h5py
+
     try:
         try:
             return h5py.File(path, "r")
@@ -56,6 +69,8 @@ def readable(dataset: h5py.Dataset, *, gaps: bool = False) -> Any:
 
     With `gaps`, chunks that were never written are allowed, and hold the fill value.
     """
+    from h5py import h5t, h5z
+
     properties = dataset.id.get_create_plist()
     filters = [properties.get_filter(at)[0] for at in range(properties.get_nfilters())]
     if not all(map(h5z.filter_avail, filters)):
@@ -70,7 +85,7 @@ def readable(dataset: h5py.Dataset, *, gaps: bool = False) -> Any:
         whole
         and filters in ([h5z.FILTER_DEFLATE], [h5z.FILTER_SHUFFLE, h5z.FILTER_DEFLATE])
         and dataset.dtype.kind in "iuf"
-        and dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype)
+        and dataset.id.get_type() == h5t.py_create(dataset.dtype)
         and math.prod(dataset.chunks) * dataset.dtype.itemsize >= _MIN_DIRECT_BYTES
     )
     return _Inflated(dataset, shuffled=len(filters) == 2) if direct else dataset
@@ -86,6 +101,8 @@ def _is_whole(dataset: h5py.Dataset, properties: Any) -> bool:
 
 
 def _load_plugins(name: str, filters: list[int]) -> None:
+    from h5py import h5z
+
     try:
         import hdf5plugin  # noqa: F401  (importing it registers its filters)
     except ImportError as error:
@@ -117,13 +134,13 @@ class _Inflated:
                 where = zip(corner, inside, strict=True)
                 out[target] = self._dataset[tuple(slice(c + i.start, c + i.stop) for c, i in where)]
                 continue
-            try:
-                chunk = np.frombuffer(deflate.zlib_decompress(raw, self._chunk_bytes), np.uint8)
-            except deflate.DeflateError as error:
+            content = inflated(raw, self._chunk_bytes)
+            if content is None:
                 raise FormatError(
                     f"the compressed chunk of {self._dataset.name!r} at {corner} is damaged. "
                     "Download or copy the file again."
-                ) from error
+                )
+            chunk = np.frombuffer(content, np.uint8)
             if self._shuffled:
                 planes, chunk = chunk.reshape(self.dtype.itemsize, -1), np.empty_like(chunk)
                 for at, plane in enumerate(planes):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import h5py
 import numpy as np
 
 from ...errors import FormatError
@@ -29,7 +28,7 @@ def child(group: Any, name: str) -> Any:
 def attribute(node: Any, name: str, default: Any = None) -> Any:
     """An attribute as plain Python values. Julia writes bytes, and R arrays of one element."""
     value = node.attrs.get(name, default)
-    if isinstance(value, h5py.Empty):
+    if getattr(value, "shape", ()) is None:  # HDF5's empty value
         return default
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
@@ -56,7 +55,7 @@ def sliceable(node: Any, *, gaps: bool = False) -> Any:
     """An array to slice, if the file holds what its header claims. See `hdf5.readable`."""
     if is_group(node):
         raise FormatError(f"{node.name!r} is a group where an array belongs")
-    if isinstance(node, h5py.Dataset):
+    if type(node).__module__.startswith("h5py"):
         return hdf5.readable(node, gaps=gaps)
     claimed = math.prod(node.shape) * node.dtype.itemsize
     # zarr leaves out chunks that hold only the fill value, so one missing chunk proves nothing.
@@ -87,7 +86,7 @@ def decoded(array: np.ndarray) -> np.ndarray:
         return np.fromiter(items, object, len(items)).reshape(array.shape)
     if array.dtype.names:
         return array
-    labels = h5py.check_enum_dtype(array.dtype)
+    labels = dict(array.dtype.metadata or {}).get("enum")
     if labels and {"FALSE", "TRUE"} <= set(labels):  # R's logicals, which may have a third value
         is_true = array == labels["TRUE"]
         known = is_true | (array == labels["FALSE"])
