@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -126,5 +127,7 @@ class _SharedMemory(Recycler):
     """A worker's batch leaves its process, so it starts in shared memory and is never reused."""
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        storage = torch.UntypedStorage._new_shared(max(1, int(np.prod(shape)) * dtype.itemsize))
-        return torch.empty(0, dtype=dtype, device=self.device).set_(storage, 0, shape)
+        count = math.prod(shape)
+        storage = torch.UntypedStorage._new_shared(max(1, count * dtype.itemsize))
+        flat = torch.empty(0, dtype=dtype, device=self.device).set_(storage, 0, (count,), (1,))
+        return flat.view(shape).data  # a tensor of its own, not a view

@@ -12,6 +12,9 @@ VALUES = {
     "equal": lambda rng, n: np.full(n, 2.5),
     "signed": lambda rng, n: rng.normal(size=n) * 10.0 ** rng.integers(-20, 20, n),
     "close": lambda rng, n: 1 + rng.integers(0, 50, n) * 2.0 ** rng.choice([-52, -23], n),
+    "close, with outliers": lambda rng, n: np.where(
+        rng.random(n) < 0.02, rng.choice([-1e30, 1e30], n), 1 + rng.integers(0, 500, n) * 2.0**-23
+    ),
     "special": lambda rng, n: rng.choice(SPECIAL, n),
 }
 
