@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.csr import Csr, accumulator_type, widen
-from ..kernels.memory import Recycler
+from ..kernels.memory import Recycler, upload
 from ..store.exports import csr_tensor
 from ..store.matrix import Matrix
 from .staging import Staged
@@ -37,8 +38,12 @@ class Dense:
         dtype, n_columns = self.dtype, staged.matrix.shape[1]
         gather, rows = staged.gather(dtype)
         row_bytes = n_columns * dtype.itemsize
-        budget = staged.backend.LAUNCH_BYTES if _stay_aligned(sizes, row_bytes) else 0
-        launches = _launches(sizes, row_bytes, budget)
+        launches = _launches(sizes, row_bytes, staged.backend.LAUNCH_BYTES)
+        is_padded = len(launches) < len(sizes) and not _stay_aligned(sizes, row_bytes)
+        if is_padded:
+            unit = _ALIGNMENT // math.gcd(row_bytes, _ALIGNMENT)
+            rows = _padded(rows, sizes, unit)
+            launches = [[n for size in parts for n in (size, -size % unit)] for parts in launches]
         counts = list(map(sum, launches))
         for parts, count, chosen in zip(
             launches, counts, rows.split_with_sizes(counts), strict=True
@@ -47,7 +52,7 @@ class Dense:
             if n_columns:
                 gather(chosen, made[0])
             if len(parts) > 1:
-                made = separate(made[0], parts)[::-1]
+                made = _split(made[0], parts)[:: 1 + is_padded][::-1]
             while made:
                 yield made.pop()
 
@@ -123,6 +128,14 @@ def _stay_aligned(sizes: list[int], row_bytes: int) -> bool:
     return not any(size * row_bytes % _ALIGNMENT for size in set(sizes[:-1]))
 
 
+def _padded(rows: Tensor, sizes: list[int], unit: int) -> Tensor:
+    """`rows`, with rows that are out of range after each batch, up to a multiple of `unit`."""
+    gaps = -np.array(sizes) % unit
+    places = np.arange(len(rows)) + np.repeat(np.cumsum(gaps) - gaps, sizes)
+    padded = rows.new_full((len(rows) + int(gaps.sum()),), torch.iinfo(torch.int64).max)
+    return padded.scatter_(0, upload(places, rows.device), rows)
+
+
 def _launches(sizes: list[int], row_bytes: int, budget: int) -> list[list[int]]:
     """The sizes of the batches that each launch makes."""
     fit = budget // max(1, max(sizes) * row_bytes)
@@ -145,11 +158,16 @@ def _csr_tensor(indptr: Tensor, indices: Tensor, data: Tensor, shape: tuple[int,
 
 
 def separate(tensor: Tensor, sizes: list[int]) -> list[Tensor]:
-    """Consecutive parts of a tensor that nothing else will use, each with a version counter of its
-    own: with plain slices, changing one in place would spoil the backward pass of another."""
+    """`_split`, with a copy where a part of floats would not be aligned."""
     if tensor.is_floating_point():
         if not _stay_aligned(sizes, tensor.nbytes // sum(sizes)):
             return [part.clone() for part in tensor.split_with_sizes(sizes)]
         if tensor.data_ptr() % _ALIGNMENT:  # numpy's memory
             tensor = tensor.clone()
+    return _split(tensor, sizes)
+
+
+def _split(tensor: Tensor, sizes: list[int]) -> list[Tensor]:
+    """Consecutive parts of a tensor that nothing else will use, each with a version counter of its
+    own: with plain slices, changing one in place would spoil the backward pass of another."""
     return list(tensor.unsafe_split_with_sizes(sizes))

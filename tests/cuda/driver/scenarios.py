@@ -16,7 +16,7 @@ from tests.cuda.driver import HOME, install
 from tests.cuda.exercises import gather
 from tests.matrices import counts
 
-X = counts(50, 38)  # 8 rows fill whole cache lines, as batches must to share a launch
+X = counts(50, 38)
 DENSE = X.toarray()
 ALL = []
 
@@ -54,10 +54,10 @@ def large_batches_get_one_launch_each(driver):
 
 
 @scenario
-def odd_batches_get_one_launch_at_most(driver):
+def odd_batches_share_a_launch_too(driver):
     batches = list(_loader(_store(), 7))
     _check_epoch(batches, X=DENSE)
-    assert 0 < len(driver.launches) <= len(batches)
+    assert len(driver.launches) == 1 < len(batches)
 
 
 @scenario
