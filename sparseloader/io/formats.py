@@ -17,7 +17,7 @@ from typing import Any, cast
 from ..errors import FormatError
 from ..store.indexing import listing
 from .folder import reading, staging
-from .folder.manifest import MANIFEST
+from .folder.manifest import MANIFEST, names_the_format
 from .readers import anndata_group, hdf5, matrix_market, npz, svmlight, tenx, text, zarr_tree
 from .source import Part, Request, Source, blaming
 
@@ -90,7 +90,7 @@ def identify(path: Path, scratch: Path | None = None) -> tuple[Format, Path]:
         raise FormatError(f"{path}: it is a pipe or a device. Save its content to a file first.")
     with text.decompressed(path) as stream:
         magic, is_plain = stream.read(len(hdf5.SIGNATURE)), hasattr(stream, "raw")
-    if not is_plain and magic.startswith((hdf5.SIGNATURE, _ZIP)):
+    if not is_plain and magic.startswith((hdf5.SIGNATURE, b"MuData", _ZIP)):
         path = cast(Path, _Unpacked(path, scratch))
     with blaming(path):
         if hdf5.recognises(path):
@@ -101,7 +101,7 @@ def identify(path: Path, scratch: Path | None = None) -> tuple[Format, Path]:
 def _of_folder(path: Path) -> Format:
     if any((path / marker).is_file() for marker in zarr_tree.MARKERS):
         return _of_zarr(path)
-    if tenx.folder_matrices(path):
+    if not names_the_format(path) and tenx.folder_matrices(path):
         return TENX_FOLDER
     if (path / MANIFEST).exists() or (path / "indptr.npy").exists():
         return STORE

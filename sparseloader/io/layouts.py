@@ -34,6 +34,8 @@ class Compressed:
     indptr: Array
     indices: Array
     data: Array
+    #: Whether a lost chunk reads as zeros, as it does in zarr.
+    hides_gaps: bool = False
 
     def __post_init__(self) -> None:
         check_value_type(self.data.dtype)
@@ -64,7 +66,10 @@ class Compressed:
             bounds = offsets[span[0] : span[1] + 1]
             entries = slice(int(bounds[0]), int(bounds[-1]))
             return canonical(
-                bounds - bounds[0], self.indices[entries], self.data[entries], self.shape[1]
+                bounds - bounds[0],
+                self._indices(entries, offsets),
+                self.data[entries],
+                self.shape[1],
             )
 
         def columns(start: int) -> Entries:
@@ -72,7 +77,11 @@ class Compressed:
             first, last = np.searchsorted(offsets, [start, stop], side="right") - 1
             lengths = np.diff(offsets[first : last + 2].clip(start, stop))
             numbers = np.arange(first, first + len(lengths), dtype=np.int32)
-            return self.indices[start:stop], np.repeat(numbers, lengths), self.data[start:stop]
+            return (
+                self._indices(slice(start, stop), offsets),
+                np.repeat(numbers, lengths),
+                self.data[start:stop],
+            )
 
         # A chunk that two blocks share is decoded twice, so blocks span several.
         chunk = max(_chunks(self.indices)[0], _chunks(self.data)[0])
@@ -83,6 +92,20 @@ class Compressed:
             step = chunk * max(1, BLOCK_NNZ // chunk)
             pieces = map_ahead(columns, range(0, offsets[-1], step), 64 * step)
             yield from sorted_blocks(pieces, self.shape, scratch)
+
+    def _indices(self, entries: slice, offsets: np.ndarray) -> np.ndarray:
+        indices, chunk = self.indices[entries], _chunks(self.indices)[0]
+        corners = range(entries.start - entries.start % chunk, entries.stop, chunk)
+        for corner in corners if self.hides_gaps else ():
+            start, stop = max(corner, entries.start), min(corner + chunk, entries.stop)
+            if not indices[start - entries.start : stop - entries.start].any():
+                # Zeros can be real, but not several times over in each row.
+                first, last = np.searchsorted(offsets, [start, stop], side="right")
+                if stop - start > 2 * (last - first + 1):
+                    raise FormatError(
+                        f"the chunk of its indices at {corner:,} is missing. Copy it all again."
+                    )
+        return indices
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,7 @@ import scipy.sparse as sp
 
 from ..errors import FormatError
 from ..kernels.csr import Csr
-from ..store.layout import host_offsets
-from .canonical import canonical, checked_indices, index_dtype, narrowed
+from .canonical import canonical, checked_indices, narrowed
 
 #: Row numbers, column numbers and values, of one length and not yet checked.
 Entries = tuple[np.ndarray, np.ndarray, np.ndarray]
@@ -30,9 +29,22 @@ _SPOOLED_BYTES = 1 << 25
 
 @dataclass(frozen=True)
 class _Run:
+    """Entries by bucket, in the file: all their keys, and then all their values."""
+
     position: int
-    record: np.dtype
+    key_type: np.dtype
+    value_type: np.dtype
     bucket_starts: np.ndarray
+
+    def read(self, file: IO[bytes], first: int, last: int) -> tuple[np.ndarray, np.ndarray]:
+        start, stop, count = (int(self.bucket_starts[at]) for at in (first, last, -1))
+
+        def part(position: int, dtype: np.dtype) -> np.ndarray:
+            file.seek(position + start * dtype.itemsize)
+            return np.frombuffer(file.read((stop - start) * dtype.itemsize), dtype)
+
+        values_at = self.position + count * self.key_type.itemsize
+        return part(self.position, self.key_type), part(values_at, self.value_type)
 
 
 def sorted_blocks(
@@ -40,31 +52,53 @@ def sorted_blocks(
 ) -> Iterator[Csr]:
     """All rows of the matrix that has these entries, as canonical blocks."""
     n_rows, n_columns = shape
-    shift = (max(n_rows - 1, 0) // _BUCKETS).bit_length()
-    n_buckets = -((-n_rows) >> shift)
+    # An entry's key is its row within its bucket, followed by its column.
+    row_bits, column_bits = (max(n_rows - 1, 0) // _BUCKETS).bit_length(), n_columns.bit_length()
+    n_buckets = -((-n_rows) >> row_bits)
+    key_type = np.dtype(
+        np.int32 if max(row_bits + column_bits, n_rows.bit_length()) < 31 else np.int64
+    )
+    runs, totals, is_mask = [], np.zeros(n_buckets + 1, np.int64), False
     with SpooledTemporaryFile(_SPOOLED_BYTES, dir=str(scratch) if scratch else None) as file:
-        runs, totals, is_mask = [], np.zeros(n_buckets + 1, np.int64), False
-        for piece in pieces:
-            is_mask = piece[2].dtype == bool
-            if len(piece[2]):
-                runs.append(_write_run(file, piece, shape, shift, n_buckets))
-                totals += runs[-1].bucket_starts
+        for rows, columns, data in pieces:
+            if not len(data):
+                continue
+            is_mask = data.dtype == bool
+            rows = checked_indices(rows, n_rows, "row").astype(key_type, copy=False)
+            keys = (rows & ((1 << row_bits) - 1)) << column_bits
+            keys |= checked_indices(columns, n_columns).astype(key_type, copy=False)
+            sizes = n_buckets, 1 << (row_bits + column_bits)
+            starts, keys, data = _grouped(rows >> row_bits, keys, narrowed(data), sizes)
+            runs.append(_Run(file.tell(), keys.dtype, data.dtype, starts))
+            file.writelines((keys.view(np.uint8).data, data.view(np.uint8).data))
+            totals += starts
         # Each block reads from every run, so with very many runs blocks are larger.
         for first, last in spans(totals, BLOCK_NNZ * min(1 + len(runs) // 1024, 4)):
-            top, bottom = first << shift, min(last << shift, n_rows)
-            parts = [_read_run(file, run, first, last) for run in runs]
-            rows, columns = (
-                np.concatenate([np.empty(0, np.uint8), *(part[name] for part in parts)])
-                for name in ("row", "column")
+            parts, none = [run.read(file, first, last) for run in runs], np.empty(0, key_type)
+            keys = np.concatenate([none, *(keys for keys, _ in parts)])
+            tops = np.arange(last - first, dtype=key_type) << row_bits
+            lengths = (np.diff(run.bucket_starts[first : last + 1]) for run in runs)
+            rows = np.concatenate([none, *(np.repeat(tops, some) for some in lengths)])
+            rows = rows + (keys >> column_bits)
+            keys &= (1 << column_bits) - 1
+            sizes = min(last << row_bits, n_rows) - (first << row_bits), max(n_columns, 1)
+            indptr, columns, data = _grouped(
+                rows, keys, _joined([data for _, data in parts]), sizes
             )
-            data = _joined([part["value"] for part in parts])
-            del parts
-            # Counting sort by row: each entry gets a column of its own, so scipy sums nothing.
-            marks = np.ones(len(rows), bool), (rows.astype(np.int64) - top, np.arange(len(rows)))
-            by_row = sp.coo_array(marks, (bottom - top, max(len(rows), 1))).tocsr()
-            order, indptr = by_row.indices, by_row.indptr.astype(np.int64)
-            data = data[order].astype(bool) if is_mask else data[order]
-            yield canonical(indptr, columns[order], data, n_columns)
+            data = data.astype(bool) if is_mask else data
+            yield canonical(indptr.astype(np.int64), columns, data, n_columns)
+
+
+def _grouped(
+    groups: np.ndarray, keys: np.ndarray, data: np.ndarray, sizes: tuple[int, int]
+) -> Entries:
+    """A stable counting sort: where each group starts, and the keys and values in that order."""
+    entries = sp.coo_array((data, (groups, keys)), sizes)
+    entries.has_canonical_format = True  # untrue, so that scipy doesn't sum in a narrow type
+    grouped = entries.tocsr()
+    if len(grouped.data) != len(data):
+        raise RuntimeError("this version of scipy summed entries that it was only to sort")
+    return grouped.indptr, grouped.indices, grouped.data
 
 
 def spans(offsets: np.ndarray, most: int) -> list[tuple[int, int]]:
@@ -75,31 +109,6 @@ def spans(offsets: np.ndarray, most: int) -> list[tuple[int, int]]:
         found.append((start, min(max(stop, start + 1), start + most)))
         start = found[-1][1]
     return found
-
-
-def _write_run(
-    file: IO[bytes], piece: Entries, shape: tuple[int, int], shift: int, n_buckets: int
-) -> _Run:
-    rows, columns = checked_indices(piece[0], shape[0], "row"), checked_indices(piece[1], shape[1])
-    data = narrowed(piece[2])
-    row_type = np.dtype(np.int32 if shape[0] < 2**31 else np.int64)
-    rows = rows.astype(row_type, copy=False)
-    record = np.dtype([("row", row_type), ("column", index_dtype(shape[1])), ("value", data.dtype)])
-    buckets = (rows >> shift).astype(np.uint16)
-    order = np.argsort(buckets, kind="stable")  # a radix sort, for 16 bits
-    run = np.empty(len(rows), record)
-    for name, values in (("row", rows), ("column", columns), ("value", data)):
-        run[name] = values[order]
-    position = file.tell()
-    file.write(run.view(np.uint8).data)
-    starts = host_offsets(np.bincount(buckets, minlength=n_buckets))
-    return _Run(position, record, starts.astype(np.min_scalar_type(-len(rows) - 1)))
-
-
-def _read_run(file: IO[bytes], run: _Run, first: int, last: int) -> np.ndarray:
-    start, stop = (int(run.bucket_starts[at]) * run.record.itemsize for at in (first, last))
-    file.seek(run.position + start)
-    return np.frombuffer(file.read(stop - start), run.record)
 
 
 def _joined(parts: list[np.ndarray]) -> np.ndarray:

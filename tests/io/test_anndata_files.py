@@ -225,6 +225,24 @@ def test_a_zarr_header_that_claims_too_much(tmp_path):
         sl.load(tmp_path / "a")
 
 
+@pytest.mark.parametrize("layout", ["csr", "csc"])
+def test_a_lost_zarr_chunk_is_told_from_one_left_out(layout, tmp_path):
+    def write(path, matrix):
+        group = pytest.importorskip("zarr").open_group(path, mode="w").create_group("X")
+        group.attrs.update({"encoding-type": f"{layout}_matrix", "shape": matrix.shape})
+        for name in ("indptr", "indices", "data"):
+            group.create_array(name, data=getattr(matrix, name), chunks=(40,))
+        return path
+
+    zeros_for_indices = (
+        sp.csr_matrix(np.ones((99, 1))) if layout == "csr" else sp.csc_matrix(np.ones((1, 99)))
+    )
+    assert_holds(sl.load(write(tmp_path / "a", zeros_for_indices)), zeros_for_indices)
+    (write(tmp_path / "b", X.asformat(layout)) / "X/indices/c/3").unlink()
+    with pytest.raises(sl.FormatError, match="indices at 120 is missing"):
+        sl.load(tmp_path / "b")
+
+
 def test_damaged_bytes(tmp_path):
     path = write_h5ad(tmp_path / "a.h5ad", X, chunks=(99,), compression="gzip")
     with h5py.File(path) as file:

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 
 import sparseloader as sl
 from sparseloader.io.folder import files, reading
@@ -74,7 +73,9 @@ def test_options_apply_to_a_folder(folder, device):
 def test_a_view_is_saved_as_its_values(device, tmp_path):
     view = sl.load(X, device=device).log1p()
     view.save(tmp_path / "a")
-    torch.testing.assert_close(sl.load(tmp_path / "a", device=device)[:], view[:], rtol=0, atol=0)
+    saved = sl.load(tmp_path / "a", device=device)
+    assert_holds(saved, view.to_scipy())
+    np.testing.assert_allclose(saved.to_scipy().data, np.log1p(X.data), rtol=1e-6)
     with pytest.raises(ValueError, match="turns zeros"):
         view.scale().save(tmp_path / "b")
 

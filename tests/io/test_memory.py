@@ -214,10 +214,10 @@ def test_anndata_with_its_views_and_backed_files(device, tmp_path):
 
 def test_what_cannot_fit_is_refused_with_the_other_tiers(monkeypatch):
     monkeypatch.setattr(capacity, "_CHECKED_BYTES", 0)
-    monkeypatch.setattr(capacity, "free_bytes", lambda device: 1000)
+    monkeypatch.setattr(capacity, "free_bytes", lambda device: 1500)
     needed = 8 * 61 + 3 * X.nnz
     with pytest.raises(
-        MemoryError, match=rf"{needed:,} bytes.*1,000 bytes.*packed=True.*mmap=True"
+        MemoryError, match=rf"{needed:,} bytes.*1,500 bytes.*packed=True.*mmap=True"
     ):
         sl.load(X, device="cpu")
 

@@ -117,6 +117,7 @@ def test_only_a_store_is_ever_replaced(tmp_path):
         (source, source, "input"),
         (source, tmp_path, "input"),
         ([source, link], store, "input"),
+        (store, store / "inner", "inside the input"),
         (NEW, source, "not a store"),
         (source, other, "not a store"),
         (source, noted, "notes.txt"),

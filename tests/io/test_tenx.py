@@ -99,6 +99,9 @@ def test_a_folder_whose_files_disagree(tmp_path):
     (tmp_path / "barcodes.tsv").write_text("\n".join(["header", *BARCODES]))
     with pytest.raises(sl.FormatError, match=r"30 barcodes.*barcodes\.tsv 31"):
         sl.load(tmp_path)
+    (tmp_path / "features.tsv").write_text("\n".join(f"{name},x" for name in IDS))
+    with pytest.raises(sl.FormatError, match="separated by tabs"):
+        sl.load(tmp_path)
     (tmp_path / "barcodes.tsv").unlink()
     with pytest.raises(sl.FormatError, match=r"needs barcodes\.tsv"):
         sl.load(tmp_path)

@@ -14,7 +14,7 @@ from pathlib import Path
 import filelock
 
 from ...store.indexing import listing
-from .manifest import FILE_NAME, names_the_format
+from .manifest import FILE_NAME, MANIFEST, names_the_format
 
 # What file browsers leave behind, and nobody misses.
 _LITTER = {".DS_Store", "Thumbs.db"}
@@ -57,6 +57,10 @@ def staged(out: Path, overwrite: bool, inputs: Sequence[Path]) -> Iterator[tuple
 
 
 def _check_replaceable(out: Path, overwrite: bool, inputs: Sequence[Path]) -> None:
+    for path in inputs:
+        is_sealed = any((path / name).is_file() for name in (MANIFEST, "zarr.json", ".zgroup"))
+        if is_sealed and path.resolve() in out.parents:
+            raise OccupiedError(f"{out} is inside the input {path}. Choose another path.")
     if not out.exists():
         return
     for path in (path.resolve() for path in inputs):
@@ -119,7 +123,7 @@ def _remove_abandoned(parent: Path, prefix: str) -> None:
 
 
 def _remove(work: Path) -> None:
-    for manifest in work.glob("*/manifest.json"):  # first, so that no half of a store ever opens
+    for manifest in work.glob(f"*/{MANIFEST}"):  # first, so that no half of a store ever opens
         with contextlib.suppress(OSError):
             manifest.unlink()
     shutil.rmtree(work, ignore_errors=True)

@@ -74,6 +74,7 @@ def _describe_labels(labels: pd.Index) -> Description:
         else "inferred"
     )
     kind = "object" if labels.dtype == object else kind
+    kind = labels.dtype.name if isinstance(labels.dtype, pd.StringDtype) else kind
     return {"kind": "levels" if labels.nlevels > 1 else kind, "names": to_json(list(labels.names))}
 
 
@@ -145,7 +146,7 @@ class TableReader:
                 dict(enumerate(decoded[: len(columns)])), pd.RangeIndex(self.length)
             )
             if names is not None:
-                return frame.set_axis(pd.Index(names, tupleize_cols=False), axis="columns")
+                return frame.set_axis(pd.Index(names, object, tupleize_cols=False), axis="columns")
             frame.index, frame.columns = self._index(decoded[len(columns) :]), self._labels()
         return frame
 
@@ -200,6 +201,6 @@ class TableReader:
             return pd.MultiIndex.from_tuples(self.names, names=names)
         if kind == "range":
             return pd.RangeIndex(len(self.names), name=names[0])
-        return pd.Index(
-            self.names, object if kind == "object" else None, name=names[0], tupleize_cols=False
-        )
+        # pandas infers "str" from the names, unless there are none.
+        dtype = {"object": object, "string": "string", "str": None if self.names else str}.get(kind)
+        return pd.Index(self.names, dtype, name=names[0], tupleize_cols=False)

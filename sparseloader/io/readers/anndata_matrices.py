@@ -73,4 +73,4 @@ def stored_matrix(node: Any, shape: tuple[int, int] | None = None) -> Stored:
         if shape[0] == shape[1]:
             raise FormatError(f"{node.name!r} is square and doesn't say whether it is CSR or CSC")
         layout = "csc" if indptr.shape == (shape[1] + 1,) else "csr"
-    return Compressed(layout[:3], shape, indptr, indices, data)
+    return Compressed(layout[:3], shape, indptr, indices, data, not nodes.is_hdf5(node))

@@ -48,7 +48,7 @@ class _OnHost:
                 return part.get()
         if part.is_floating_point() and part.itemsize < 4:  # numpy has no bfloat16 or float8
             part = part.float()
-        return part.numpy(force=True)
+        return part.cpu().numpy(force=True)
 
 
 def is_anndata(source: Any) -> bool:

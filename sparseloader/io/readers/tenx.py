@@ -150,6 +150,11 @@ def read_folder(path: Path, request: Request) -> Source:
         barcodes_file = _beside(matrix, prefix, "barcodes.tsv")
         features_file = _beside(matrix, prefix, "features.tsv", "genes.tsv", "peaks.bed")
     barcodes, features = text.table(barcodes_file), text.table(features_file)
+    if features and all(len(row) == 1 and re.search("[,;]", row[0]) for row in features):
+        raise FormatError(
+            f"{features_file}: its fields must be separated by tabs, "
+            f"and line 1 is {features[0][0]!r}"
+        )
     if "peaks.bed" in features_file.name:
         features = [["{}:{}-{}".format(*row)] * 2 + ["Peaks"] for row in features if len(row) > 2]
     source = matrix_market.read(matrix, replace(request, transpose=True))
