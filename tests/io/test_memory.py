@@ -1,6 +1,7 @@
 """`load` of matrices that are already in memory."""
 
 import pickle
+import sys
 
 import numpy as np
 import pandas as pd
@@ -210,6 +211,11 @@ def test_anndata_with_its_views_and_backed_files(device, tmp_path):
     assert_holds(sl.load(backed, device=device), X)
     assert_holds(sl.load(backed, device=device, matrix="raw"), X)
     backed.file.close()
+
+
+def test_a_bare_matrix_needs_no_anndata(monkeypatch):
+    monkeypatch.setitem(sys.modules, "anndata", None)
+    assert_holds(sl.load(X), X)
 
 
 def test_what_cannot_fit_is_refused_with_the_other_tiers(monkeypatch):

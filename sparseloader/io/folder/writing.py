@@ -50,7 +50,7 @@ def write_folder(source: Source, folder: Path, packed: bool, progress: Progress)
     )
     nnz, value_type = arrays["data"].shape[0], arrays["data"].dtype.name
     if survey is not None:  # from the plain files, since the source may be slow to read again
-        plain = Compressed("csr", source.shape, *arrays.values())
+        plain = Compressed("csr", source.shape, arrays["indptr"], arrays["indices"], arrays["data"])
         spent = arrays.pop("indices"), arrays.pop("data")
         arrays |= _write_packed(counted("Packing", plain.blocks(None)), Packer(survey), folder)
         for array in spent:

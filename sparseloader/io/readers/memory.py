@@ -52,7 +52,8 @@ class _OnHost:
 
 
 def is_anndata(source: Any) -> bool:
-    return "anndata" in sys.modules and isinstance(source, sys.modules["anndata"].AnnData)
+    anndata = sys.modules.get("anndata")  # whoever holds an AnnData has imported it
+    return anndata is not None and isinstance(source, anndata.AnnData)
 
 
 def read(matrix: Any, request: Request) -> Source:
