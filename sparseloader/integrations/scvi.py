@@ -163,7 +163,7 @@ def _annotations(store: CSRStore, labels: list[str]) -> anndata.AnnData:
     shard = store._matrix.shard
     for name in labels:
         column = obs_column(store, name)
-        if shard and not isinstance(column.dtype, pd.CategoricalDtype):
+        if shard:
             obs[name] = pd.Categorical(column, names_on_all_ranks(shard, column))
     # One stored zero, since `SCVI.load` takes a matrix with no entries for a minified one.
     empty = _NoCounts(([0], ([0], [0])), store.shape, dtype=np.float32)

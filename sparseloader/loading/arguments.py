@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..store.capacity import require
 from ..store.indexing import listing
 from ..store.matrix import Matrix
 from ..store.shard import Shard
@@ -82,3 +83,17 @@ def choose_outputs(
         else:
             chosen[key] = matrix, Dense(dtype) if output == "dense" else Sparse(dtype)
     return chosen
+
+
+def require_room(
+    outputs: dict[str, tuple[Matrix, Output]], n_rows: int, device: torch.device
+) -> None:
+    """Raise `MemoryError` unless one batch of `n_rows` fits. Sparse ones aren't counted."""
+    row_bytes = 0
+    for matrix, output in outputs.values():
+        if isinstance(output, Dense):
+            row_bytes += matrix.shape[1] * output.dtype.itemsize
+        elif isinstance(output, Ranked):
+            row_bytes += output.row_bytes
+    advice = "Use a smaller batch_size, fewer columns, or output='csr'."
+    require(n_rows * row_bytes, device, f"A batch of {n_rows:,} rows", advice)

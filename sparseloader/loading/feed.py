@@ -123,6 +123,14 @@ class Feed:
         return {key: Recycler(self.device) for key in self.matrices}
 
 
+def next_ordinary(batches: Iterator[Batch]) -> Batch:
+    """The next batch, made outside inference mode: those made along with it may be trained on."""
+    if not torch.is_inference_mode_enabled():
+        return next(batches)
+    with torch.inference_mode(False):
+        return next(batches)
+
+
 class _SharedMemory(Recycler):
     """A worker's batch leaves its process, so it starts in shared memory and is never reused."""
 

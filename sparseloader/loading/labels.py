@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,6 +51,8 @@ def keyed(names: Names | None, argument: str) -> dict[str, str]:
         raise TypeError(
             f"{argument} must be a name, a list of names or a dict, not {type(names).__name__}"
         )
+    if isinstance(names, Set):  # its order differs from one process to the next
+        names = sorted(names, key=str)
     return {name: name for name in ([names] if isinstance(names, str) else names)}
 
 
@@ -80,7 +82,7 @@ def encode_annotations(
             continue
         if categories and not matched:
             raise KeyError(f"categories names {listing(categories)}, and obs only {listing(obs)}")
-        if given is None and shard and not isinstance(column.dtype, pd.CategoricalDtype):
+        if given is None and shard:
             given = names_on_all_ranks(shard, column)
         arrays[key], found[key] = encode_labels(column, given, rows)
     for key, name in obsm.items():
@@ -107,8 +109,11 @@ def encode_labels(
     codes = np.array(labels.codes)
     if given is None:
         return codes, labels.categories.tolist()
-    if isinstance(given, str):
-        raise TypeError(f"categories for {column.name!r} must be a list of names, not one string")
+    if isinstance(given, str | Set | Mapping) or not isinstance(given, Iterable):
+        raise TypeError(
+            f"categories for {column.name!r} must be a list of names in the order of their codes, "
+            f"not {type(given).__name__}"
+        )
     names = pd.Index(list(given), dtype=object, tupleize_cols=False)
     if not names.is_unique:
         raise ValueError(
@@ -126,12 +131,12 @@ def encode_labels(
 
 
 def names_on_all_ranks(shard: Shard, column: pd.Series) -> list[Any]:
-    """The labels that any shard has, in the order that the whole would give them. Collective."""
+    """The labels that any shard has. Collective, for categories too: those that a rank made with
+    ``astype("category")`` are only its own. They are trusted only where no rank can be asked."""
     own = pd.Categorical(column).categories.tolist()
-    lists = shard.collect(own)
-    if all(names == own for names in lists):
+    if isinstance(column.dtype, pd.CategoricalDtype) and not shard.in_group:
         return own
-    return pd.Categorical([name for names in lists for name in names]).categories.tolist()
+    return shard.merge_labels(own)
 
 
 def _is_number(column: pd.Series) -> bool:

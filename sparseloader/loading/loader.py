@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from copy import copy, deepcopy
 from functools import cached_property
 from typing import Any
 
@@ -16,11 +15,17 @@ from ..store.devices import DeviceLike, resolve_device
 from ..store.indexing import host_rows
 from ..store.store import CSRStore
 from . import state
-from .arguments import choose_outputs, named_stores, require_distinct_keys, whole_number
-from .feed import Batch, Feed, Window
+from .arguments import (
+    choose_outputs,
+    named_stores,
+    require_distinct_keys,
+    require_room,
+    whole_number,
+)
+from .feed import Batch, Feed, Window, next_ordinary
 from .labels import Names, encode_annotations, keyed
 from .order import Order
-from .plan import Batching, Plan, ShardPlan
+from .plan import Batching, Cursor
 from .ranks import Ranks
 from .sampling import sampling_weights
 from .schedule import Pass, Place, Schedule
@@ -129,16 +134,19 @@ class SparseLoader(IterableDataset[Batch]):
 
         chosen = None if rows is None else host_rows(rows, len(first))
         drawn = sampling_weights(first, weights, balance, chosen)
-        if whole_number("block_size", block_size, 1) > 1 and drawn is not None:
+        seed, block_size = whole_number("seed", seed), whole_number("block_size", block_size, 1)
+        if block_size > 1 and drawn is not None:
             raise ValueError("weights and balance draw single rows, so block_size must be 1")
+        if block_size > 1 and shuffle and chosen is not None:
+            chosen.sort()  # a block is neighbours in the store, whatever the order of `rows`
         length = len(first) if chosen is None else len(chosen)
-        seed, block_size = whole_number("seed", seed), operator.index(block_size)
         order = Order(length, bool(shuffle), seed, chosen, drawn, block_size)
 
         obs, obsm = keyed(obs, "obs"), keyed(obsm, "obsm")
         require_distinct_keys([*stores, "index", *obs, *obsm])
         target = first._matrix.layout.loader_device if device is None else resolve_device(device)
         outputs = choose_outputs(stores, output, dtype, max_length)
+        require_room(outputs, min(batching.batch_size, length), target)
         shard = first._matrix.shard
         labels, self.categories = encode_annotations(
             first,
@@ -191,8 +199,12 @@ class SparseLoader(IterableDataset[Batch]):
         worker = get_worker_info()
         return self._own_pass() if worker is None else self._worker_pass(worker)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_share": self._share.for_another_process()}
+    def __copy__(self) -> SparseLoader:
+        """A loader over the same data, with epochs of its own."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _schedule=deepcopy(self._schedule))
+        twin._progress = copy(self._progress)
+        return twin
 
     def _place(self) -> Place:
         progress = self._progress.place if isinstance(self._progress, Cursor) else self._progress
@@ -267,7 +279,7 @@ class SparseLoader(IterableDataset[Batch]):
             # The cursor moves, and the epoch completes, before a batch is handed out: a training
             # loop may stop after the last one without asking for more.
             for step in steps:
-                made = [next(batches)]
+                made = [next_ordinary(batches)]
                 cursor.step, self._progress = step, cursor
                 if step == last:
                     complete()
@@ -277,20 +289,3 @@ class SparseLoader(IterableDataset[Batch]):
     def _fingerprint(self) -> str:
         matrix, _ = next(iter(self._feed.matrices.values()))
         return self._share.fingerprint(matrix)
-
-
-@dataclass
-class Cursor:
-    """The latest step that a pass has handed out."""
-
-    epoch: int
-    plan: Plan | ShardPlan
-    length: int
-    step: int = 0
-
-    @property
-    def place(self) -> Place:
-        done = self.step + 1
-        return Place(
-            self.epoch, self.plan.position(done) if done < self.plan.n_steps else self.length
-        )

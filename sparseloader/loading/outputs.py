@@ -103,11 +103,14 @@ class Ranked:
             return cls(dtype, max_length, accumulator_type(matrix.device))
         return cls(dtype, max_length, torch.float32)
 
+    @property
+    def row_bytes(self) -> int:
+        return self.max_length * (9 + self.exact.itemsize)  # a column, a mask byte and a value
+
     def batches(self, staged: Staged, sizes: list[int], memory: Recycler) -> Iterator[RankedBatch]:
         csr, form = staged.read()
         values = staged.backend.values(csr, form, self.exact, staged.matrix.real_type(self.exact))
-        row_bytes = self.max_length * (9 + self.exact.itemsize)
-        launches = _launches(sizes, row_bytes, staged.backend.LAUNCH_BYTES)
+        launches = _launches(sizes, self.row_bytes, staged.backend.LAUNCH_BYTES)
         blocks = _parts(csr, values, staged.offsets, list(map(sum, launches)))
         for parts, block in zip(launches, blocks, strict=True):
             made = [self._rank(staged, block, memory)]

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from .schedule import Place
+
 
 @dataclass(frozen=True)
 class Batching:
@@ -125,3 +127,20 @@ def _step_at(plan: Plan | ShardPlan, position: int) -> int | None:
     """The step that starts at `position`, if one does."""
     step = bisect_left(range(plan.n_steps), position, key=plan.position)
     return step if plan.position(step) == position else None
+
+
+@dataclass
+class Cursor:
+    """The latest step that a pass has handed out."""
+
+    epoch: int
+    plan: Plan | ShardPlan
+    length: int
+    step: int = 0
+
+    @property
+    def place(self) -> Place:
+        done = self.step + 1
+        return Place(
+            self.epoch, self.plan.position(done) if done < self.plan.n_steps else self.length
+        )

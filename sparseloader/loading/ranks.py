@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from multiprocessing.context import get_spawning_popen
+from typing import Any
 
 from ..store.shard import process_group
 
@@ -32,5 +34,8 @@ class Ranks:
             raise ValueError(f"rank {rank} is out of range for a world_size of {world_size}")
         return rank, world_size
 
-    def for_another_process(self) -> Ranks:
-        return replace(self, inherited=process_group() or self.inherited)
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Any other pickle may outlive the job, and would then give one rank's rows as if all.
+        spawning = get_spawning_popen() is not None
+        inherited = (process_group() or self.inherited) if spawning else None
+        return Ranks, (self.rank, self.world_size, inherited)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ def sampling_weights(
         raise ValueError("give weights or balance, not both")
     chosen = slice(None) if rows is None else rows
     if balance is not None:
+        if not isinstance(balance, Hashable):
+            raise TypeError(f"balance is the name of one obs column, not {type(balance).__name__}")
         codes = encode_labels(obs_column(store, balance))[0][chosen].astype(np.int64) + 1
         result = 1 / np.bincount(codes)[codes]
         result[codes == 0] = 0  # a missing label is no class

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from ..store.matrix import Matrix
-from ..store.shard import Shard, process_group
+from ..store.shard import Shard
 from . import state
 from .order import Order
 from .plan import Batching, Plan, ShardPlan
@@ -48,9 +48,6 @@ class Dealt:
     def fingerprint(self, matrix: Matrix) -> str:
         return state.combine(state.data_fingerprint(matrix), self.order.fingerprint)
 
-    def for_another_process(self) -> Dealt:
-        return replace(self, ranks=self.ranks.for_another_process())
-
     def _plan(self, origin: int) -> Plan:
         return Plan.of(self.length, origin, self.batching, self.ranks.resolve()[1])
 
@@ -68,8 +65,7 @@ class Sharded:
     def of(cls, shard: Shard, order: Order, batching: Batching) -> Sharded:
         """Collective where a rank can't know by itself which rows the others use."""
         weighted = order.weights is not None
-        in_group = process_group() == (shard.rank, shard.world_size)
-        if shard.counts is None or order.rows is not None or (weighted and in_group):
+        if shard.counts is None or order.rows is not None or (weighted and shard.in_group):
             row_ids = hashlib.sha256(shard.row_ids.astype("<i8").data).hexdigest()
             counts, orders = zip(
                 *shard.collect((order.length, order.fingerprint + row_ids)), strict=True
@@ -99,9 +95,6 @@ class Sharded:
 
     def fingerprint(self, matrix: Matrix) -> str:
         return self.digest
-
-    def for_another_process(self) -> Sharded:
-        return self
 
 
 def share_epochs(

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -69,15 +70,28 @@ class Shard:
             dist.all_gather_object(items, item)
         return items
 
+    def merge_labels(self, own: list[Any]) -> list[Any]:
+        """The labels of all ranks: in the order of a rank that has them all, or else sorted.
+        All ranks must call this."""
+        lists = self.collect(own)
+        longest, every = max(lists, key=len), [name for names in lists for name in names]
+        return longest if set(longest) >= set(every) else pd.Categorical(every).categories.tolist()
+
+    @property
+    def in_group(self) -> bool:
+        """Whether `torch.distributed` reaches the other shards."""
+        return process_group() == (self.rank, self.world_size)
+
     def _require_group(self) -> None:
-        group = process_group()
-        if group != (self.rank, self.world_size):
+        if not self.in_group:
+            group = process_group()
             found = (
                 "is not initialised" if group is None else f"makes it rank {group[0]} of {group[1]}"
             )
             raise ValueError(
                 f"this store is shard {self.rank} of {self.world_size}, and this step needs all "
-                f"the shards, but torch.distributed {found}. Call init_process_group() first."
+                f"the shards, but torch.distributed {found}. Call init_process_group() first, "
+                "or give a loader world_size=1 to go through this shard alone."
             )
 
 

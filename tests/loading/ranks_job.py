@@ -73,8 +73,10 @@ def shards(store):
     shard = shard_of(store, rank, dist.get_world_size())
     numbers = shard.obs["number"].to_numpy()
     shard.obs["site"] = f"site{9 - rank}"  # a label that no other rank has
+    shard.obs["plate"] = shard.obs["site"].astype("category")  # each rank's only code is 0
     rows = np.arange(len(shard) - 11 * rank)
-    result = {"chosen": numbers[rows].tolist()}
+    plates = next(iter(sl.SparseLoader(shard, obs="plate")))["plate"].unique().tolist()
+    result = {"chosen": numbers[rows].tolist(), "plate": plates}
     for name, make in {
         "rows": lambda: sl.SparseLoader(shard, 8, shuffle=True, rows=rows, obs=["number", "site"]),
         "taken": lambda: sl.SparseLoader(shard.take(rows), 8, shuffle=True, obs="number"),

@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse as sp
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -191,6 +192,10 @@ def test_obsm(device):
         ({"obs": {"index": "kind"}}, ValueError, "'index'"),
         ({"obs": "kind", "categories": {"typo": ["a"]}}, KeyError, "typo"),
         ({"obs": "kind", "categories": {"kind": list("abca")}}, ValueError, "repeat"),
+        ({"obs": "kind", "categories": {"kind": set("abc")}}, TypeError, "order"),
+        ({"obs": "kind", "categories": {"kind": {"a": 2, "b": 1, "c": 0}}}, TypeError, "order"),
+        ({"balance": np.arange(103)}, TypeError, "one obs column"),
+        ({"output": "ranked", "max_length": 2**40}, MemoryError, "103 rows"),
         ({"rows": [103]}, IndexError, "103"),
         ({"dtype": torch.int8}, ValueError, "float32"),
         ({"output": "coo"}, ValueError, "'ranked'"),
@@ -207,6 +212,29 @@ def test_obsm(device):
 def test_bad_arguments(options, error, message):
     with pytest.raises(error, match=message):
         sl.SparseLoader(**{"store": labelled()[0], **options})
+
+
+def test_a_batch_that_cannot_fit_is_refused_at_once():
+    store = sl.load(sp.csr_matrix((100_000, 10**8), dtype=np.float32), device="cpu")
+    with pytest.raises(MemoryError, match=r"40,000,000,000,000 bytes.*batch_size"):
+        sl.SparseLoader(store, 100_000)
+    assert len(sl.SparseLoader(store, 100_000, output="csr")) == 1
+
+
+def test_a_set_of_names_has_one_order():
+    obs = {name: np.arange(3) for name in "abcdefgh"}
+    loader = sl.SparseLoader(sl.load(np.eye(3), obs=obs), obs=set(obs))
+    assert list(next(iter(loader))) == ["X", "index", *obs]
+
+
+def test_a_pass_begun_in_inference_mode_can_be_trained_on(device):
+    store, dense = labelled(device=device)
+    batches = iter(sl.SparseLoader(store, 16))
+    with torch.inference_mode():
+        next(batches)
+    weight = torch.ones(store.shape[1], device=device, requires_grad=True)
+    (next(batches)["X"] @ weight).sum().backward()
+    assert torch.equal(weight.grad.cpu(), dense[16:32].sum(0))
 
 
 def test_stores_must_have_the_same_rows():
@@ -276,12 +304,37 @@ def test_backward_survives_later_batches_and_changes_to_them(backend, device):
     assert table.grad.tolist() == [2] * 16 + [0] * 184
 
 
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+)
 def test_a_copy_is_a_loader_of_its_own(device, clone):
     loader = sl.SparseLoader(labelled(device=device)[0], 10, shuffle=True)
     first = rows_of(loader)
     twin = clone(loader)
     assert rows_of(twin) == rows_of(loader) != first
+    batches = iter(loader)
+    next(batches)
+    twin = clone(loader)
+    next(batches)
+    assert [one.state_dict()["position"] for one in (twin, loader)] == [10, 20]
+
+
+def test_a_pickle_made_on_one_rank_does_not_keep_that_rank(monkeypatch):
+    loader = sl.SparseLoader(labelled()[0], 10)
+    with monkeypatch.context() as patch:
+        patch.setattr("sparseloader.loading.ranks.process_group", lambda: (1, 2))
+        assert len(loader) == 6
+        saved = pickle.dumps(loader)
+    assert flat(rows_of(pickle.loads(saved))) == list(range(103))
+
+
+def test_blocks_are_neighbours_in_the_store_whatever_the_order_of_rows():
+    store, _ = labelled(5000, 3)
+    rows = np.random.default_rng(0).permutation(5000)
+    loader = sl.SparseLoader(store, 4 * 256, shuffle=True, rows=rows, block_size=4)
+    batches = rows_of(loader)
+    assert flat(batches) == list(range(5000)) != rows.tolist()
+    assert (np.diff(sorted(batches[0])) > 1).sum() <= 256
 
 
 def test_the_loader_imports_no_framework():

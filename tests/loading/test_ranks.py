@@ -61,6 +61,7 @@ def test_shards_agree_on_their_steps_and_state(ranks, kind):
 def test_shards_agree_on_codes(ranks):
     codes = [rank["shards"]["rows"]["site"] for rank in ranks]
     assert codes == [[code] for code in reversed(range(len(ranks)))]
+    assert [rank["shards"]["plate"] for rank in ranks] == codes
 
 
 def test_a_group_stays_in_one_part_on_all_shards(ranks):
