@@ -65,6 +65,11 @@ class Table:
         source = self._source
         return (source if isinstance(source, pd.DataFrame) else source([name]))[name]
 
+    def copy(self) -> Table:
+        if isinstance(self._source, pd.DataFrame):
+            return Table(self.kind, self._source.copy())
+        return Table(self.kind, self._source, self._names)
+
     def take(self, rows: np.ndarray) -> Table:
         if isinstance(self._source, pd.DataFrame):
             return Table(self.kind, self._source.take(rows))

@@ -40,12 +40,10 @@ class Chain:
                 f"this view was made from {len(inputs[0]):,} columns and the other store has "
                 f"{len(theirs):,}. Without names on both sides they can't be matched."
             )
-        # A vocabulary that was filled up with empty columns here is filled up there too.
-        filled = any(
-            isinstance(s, SelectColumns) and (s.columns < 0).any() for s in steps[:leading]
-        )
-        columns = columns_by_name(ours, theirs, missing="zero" if filled else "error")
-        return [SelectColumns(columns, ours), *steps[leading:]]
+        fills = any(isinstance(s, SelectColumns) and s.missing == "zero" for s in steps[:leading])
+        missing = "zero" if fills else "error"
+        aligned = SelectColumns(columns_by_name(ours, theirs, missing), ours, missing)
+        return [aligned, *steps[leading:]]
 
 
 def is_unnamed(columns: pd.Index) -> bool:

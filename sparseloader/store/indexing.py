@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Set
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,8 @@ def device_rows(rows: Any, n_rows: int, device: torch.device, check: bool) -> Te
     """Rows in any form, as a contiguous int64 tensor of their own shape. Negatives stay."""
     if isinstance(rows, Tensor) and rows.device.type != "cpu" and rows.dtype in _SIGNED:
         if check and rows.numel():
-            _check_range(*torch.stack(torch.aminmax(rows)).tolist(), n_rows, "row")
+            low, high = torch.stack(torch.aminmax(rows)).tolist()
+            _check_range(low, high, n_rows, "row")
         return rows.to(device, torch.int64).contiguous()
     numbers = _numbers(rows, n_rows, "row")
     if check:
@@ -103,6 +104,11 @@ def resolve_columns(columns: Any, names: pd.Index, missing: str) -> tuple[np.nda
         columns = [columns]
     elif isinstance(columns, tuple):
         columns = list(columns)
+    elif isinstance(columns, Set | Iterator):
+        raise TypeError(
+            "columns must be a list or array of names or numbers, or a boolean mask, "
+            f"not {type(columns).__name__}"
+        )
     if isinstance(columns, _SEQUENCES) and any(isinstance(name, str) for name in columns):
         wanted = pd.Index(np.asarray(columns, dtype=object), name=names.name)
         return columns_by_name(wanted, names, missing), wanted

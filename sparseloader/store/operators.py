@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from numbers import Number
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 import torch
@@ -25,6 +25,11 @@ _METHODS: dict[str, tuple[str, str | None]] = {
     **dict.fromkeys(["sub", "subtract"], ("__sub__", "__rsub__")),
     **dict.fromkeys(["matmul", "mm"], ("__matmul__", "__rmatmul__")),
 }
+# What users of scipy, numpy and torch reach for.
+_ARRAY_METHODS = frozenset(
+    {"toarray", "todense", "to_dense", "tocsr", "numpy", "astype", "float", "T", "t", "transpose"}
+    | {"reshape", "dot", "sum", "mean", "std", "min", "max", "exp", "sqrt", "log", "clip", "clamp"}
+)
 
 
 class Operators(ABC):
@@ -140,6 +145,16 @@ class Operators(ABC):
         raise _unsupported("Iterating over a store row by row")
 
     __reversed__ = __iter__
+
+    if not TYPE_CHECKING:  # or type checkers would accept any attribute
+
+        def __getattr__(self, name: str) -> Any:
+            if name in _ARRAY_METHODS:
+                raise AttributeError(
+                    f"a store has no `{name}`. sparseloader.ops has its products and "
+                    f"statistics. {WAY_OUT}"
+                )
+            return object.__getattribute__(self, name)  # raises the error that led here
 
 
 def _linear(input: Any, weight: Any, bias: Any = None) -> Tensor:

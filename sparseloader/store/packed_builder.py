@@ -57,7 +57,7 @@ class Survey:
         too_sparse = self.nnz * _MAX_CELLS_AN_ENTRY < self.n_rows * self.n_columns
         too_small = self.nnz < _MIN_ENTRIES_A_TABLE_BYTE * self.n_columns * dtype.itemsize
         if too_sparse or too_small or not len(self.totals):
-            return torch.empty(0, dtype=dtype)
+            return torch.empty(0, dtype=dtype, device="cpu")
         return narrow(torch.from_numpy(np.argsort(-self.totals, kind="stable")), dtype)
 
 
@@ -93,7 +93,7 @@ def pack(blocks: Callable[[], Iterable[Csr]], n_columns: int, device: torch.devi
     packer = Packer(survey)
     pieces = list(_pieces(packer, blocks(), survey.nnz, device))
 
-    none = torch.zeros(0, dtype=torch.int64)
+    none = torch.zeros(0, dtype=torch.int64, device="cpu")
     indptr = offsets_of(torch.cat([none, *(piece.indptr.diff() for piece in pieces)]))
     word_offsets = offsets_of(torch.cat([none, *(piece.word_offsets.diff() for piece in pieces)]))
     if indptr[-1] != survey.nnz:

@@ -39,6 +39,8 @@ class Binarize:
 class SelectColumns:
     columns: np.ndarray
     names: pd.Index
+    #: What an absent name means, also in a store that this step is repeated on.
+    missing: str
 
     def __call__(self, matrix: Matrix) -> Matrix:
         return matrix.select_columns(self.columns)

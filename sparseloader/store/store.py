@@ -27,6 +27,7 @@ from .devices import DeviceLike, resolve_device
 from .indexing import host_rows, listing, resolve_columns
 from .matrix import Matrix
 from .operators import Operators
+from .packed import Packed
 
 if TYPE_CHECKING:
     import anndata
@@ -65,15 +66,16 @@ class CSRStore(Operators):
 
     def _with(self, matrix: Matrix, **changes: Any) -> Self:
         parts = {"obs": self._obs, "var": self._var, "obsm": self._obsm, "chain": self._chain}
-        return type(self)(matrix, **(parts | changes))
+        changed: dict[str, Any] = parts | changes
+        return type(self)(matrix, **changed)
 
     def _then(self, step: steps.Step, result: Matrix | None = None) -> Self:
-        var = self._var
-        if isinstance(step, steps.SelectColumns):
+        obs, var = self._obs, self._var
+        if isinstance(step, steps.SelectColumns):  # a new store, whose tables are its own
             kept = self.var.reset_index(drop=True).reindex(step.columns)
-            var = Table("var", kept.set_axis(step.names))
+            obs, var = obs.copy(), Table("var", kept.set_axis(step.names))
         chain = self._chain.then(self.var.index, step)
-        return self._with(result or step(self._matrix), var=var, chain=chain)
+        return self._with(result or step(self._matrix), obs=obs, var=var, chain=chain)
 
     # What it is
 
@@ -159,10 +161,11 @@ class CSRStore(Operators):
 
     def __repr__(self) -> str:
         layout, (n_rows, n_columns) = self._matrix.layout, self.shape
+        kept = "packed, " * isinstance(layout, Packed) + "memory-mapped, " * layout.on_disk
         lines = [
             f"CSRStore {n_rows:,} x {n_columns:,}, {self.nnz:,} non-zeros of "
             f"{str(layout.value_type).removeprefix('torch.')}, "
-            f"{format_bytes(self.nbytes)} on {self.device} ({self.backend} back end)"
+            f"{kept}{format_bytes(self.nbytes)} on {self.device} ({self.backend} back end)"
         ]
         if not self._matrix.form.is_identity:
             lines.append(
@@ -216,10 +219,8 @@ class CSRStore(Operators):
         """A new store of these rows, given as for `gather`, with their annotations."""
         numbers = host_rows(rows, len(self))
         obsm = {name: array[numbers] for name, array in self._obsm.items()}
-        var = self._var.take(np.arange(self.shape[1]))
-        return self._with(
-            self._matrix.take(numbers), obs=self._obs.take(numbers), var=var, obsm=obsm
-        )
+        obs, var = self._obs.take(numbers), self._var.copy()
+        return self._with(self._matrix.take(numbers), obs=obs, var=var, obsm=obsm)
 
     def select_columns(self, columns: Any, *, missing: str = "error") -> Self:
         """A new store of these columns, in this order. Earlier steps keep their meaning.
@@ -231,7 +232,8 @@ class CSRStore(Operators):
         missing
             ``"error"``, or ``"zero"`` to give each absent name a column of zeros.
         """
-        return self._then(steps.SelectColumns(*resolve_columns(columns, self.var.index, missing)))
+        numbers, names = resolve_columns(columns, self.var.index, missing)
+        return self._then(steps.SelectColumns(numbers, names, missing))
 
     def to(self, device: DeviceLike) -> Self:
         """The store on `device`; itself if it is already there."""
@@ -285,6 +287,10 @@ class CSRStore(Operators):
         fit_rows
             The rows that statistics are fitted on; by default all.
         """
+        if not isinstance(zero_center, bool | np.bool_):
+            raise TypeError(
+                f"zero_center must be True or False, not {zero_center!r}. To clip, pass max_value=."
+            )
         max_value = _positive("max_value", None if max_value == math.inf else max_value)
         return self._then(
             steps.Scale.fit(self._matrix, zero_center, max_value, self._fit_rows(fit_rows))

@@ -79,6 +79,19 @@ def test_anything_else_is_refused_with_the_way_out(store, monkeypatch, expressio
         eval(expression, globals(), {"s": store})
 
 
+@pytest.mark.parametrize("name", ["toarray", "to_dense", "T", "sum"])
+def test_array_methods_are_absent_and_name_the_way_out(store, name):
+    with pytest.raises(AttributeError, match=rf"no `{name}`.*store\[rows\].*to_scipy"):
+        getattr(store, name)
+
+
+def test_other_attribute_errors_keep_their_message(store):
+    with pytest.raises(AttributeError, match="no attribute 'shap'"):
+        _ = store.shap
+    with pytest.raises(ValueError, match=r"materialize\(\)"):
+        _ = store.log1p().indptr
+
+
 def test_stores_are_still_found_in_lists_and_sets(store):
     assert store in [None, store * 2, store]
     assert store != store * 1

@@ -277,3 +277,18 @@ def test_fuzzed_bytes_are_refused_or_decode_to_canonical_rows(n_columns, value_t
         for backend in (cpu, portable):
             assert reference.unpacked(backend, guarded, range(len(rows))) == expected
     assert outcomes == {"refused", "decoded"}
+
+
+@pytest.mark.parametrize("shape", [(90, 150), (3, 150)], ids=["ranked", "unranked"])
+def test_packing_ignores_torch_s_default_device(device, shape):
+    x = counts(*shape, 0.4)
+    with torch.device("meta"):
+        rows = sl.load(x, device=device, packed=True)[:]
+    np.testing.assert_array_equal(rows.cpu(), x.toarray())
+
+
+def test_repr_says_how_the_rows_are_kept(x, tmp_path):
+    sl.convert(x, tmp_path / "store")
+    assert "uint8, packed, " in repr(sl.load(x, packed=True))
+    assert "uint8, memory-mapped, " in repr(sl.load(tmp_path / "store", mmap=True))
+    assert "packed" not in repr(sl.load(x))

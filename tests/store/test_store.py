@@ -206,6 +206,19 @@ def test_select_columns_by_name_and_mask(store):
     np.testing.assert_array_equal(as_numpy(padded[:]), np.c_[np.zeros(20), DENSE[:, 1] + 1])
 
 
+def test_columns_with_no_order_are_refused(store):
+    with pytest.raises(TypeError, match=r"list or array of names.*not set"):
+        store.select_columns({"g1", "g2"})
+
+
+def test_a_new_store_has_its_own_annotations_and_a_view_shares_them(store):
+    for new in (store.select_columns([0, 1]), store.take([0, 1])):
+        new.obs.iloc[0, 1], new.var.iloc[0, 0], new.obs["extra"] = -1, -1, 0
+    store.log1p().obs["shared"] = 0
+    assert store.obs.columns.tolist() == ["kind", "depth", "shared"]
+    assert (store.obs.iloc[0, 1], store.var.iloc[0, 0]) == (0, 0)
+
+
 def test_a_repeated_name_is_ambiguous(store):
     store.var = store.var.set_axis(["twin", "twin", *NAMES[2:]])
     assert_holds(store.select_columns(["g4"]), DENSE[:, [4]])

@@ -152,6 +152,18 @@ def test_apply_to_fills_a_vocabulary_as_the_view_did(device):
     np.testing.assert_allclose(exact(applied), np.log1p(x[:, [5]]) * [1, 0, 0], 1e-6)
 
 
+def test_apply_to_fills_a_vocabulary_that_the_fitted_store_had_whole(device):
+    x = counts().toarray()
+    view = named(x, device).select_columns(["g5", "g30"], missing="zero").log1p()
+    applied = view.apply_to(named(x, device, slice(20)))
+    np.testing.assert_allclose(exact(applied), np.log1p(x[:, [5]]) * [1, 0], 1e-6)
+
+
+def test_a_limit_is_not_taken_for_zero_center(device):
+    with pytest.raises(TypeError, match="max_value="):
+        sl.load(counts(), device=device).scale(10)
+
+
 def test_apply_to_refuses_what_it_cannot_repeat(device):
     x = counts().toarray()
     store = named(x, device)
