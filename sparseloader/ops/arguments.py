@@ -21,11 +21,11 @@ def matrix_of(store: Any, operation: str) -> Matrix:
     return store._matrix
 
 
-def positive_int(name: str, value: Any) -> int:
+def int_from(least: int, name: str, value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be an int, not {type(value).__name__}")
-    if int(value) < 1:
-        raise ValueError(f"{name} must be at least 1, not {value}")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
     return int(value)
 
 

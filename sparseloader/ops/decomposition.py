@@ -17,11 +17,12 @@ from torch import Tensor
 
 from ..store.capacity import require
 from ..store.chain import is_unnamed
+from ..store.indexing import listing
 from ..store.matrix import Matrix
 from ..store.reductions import Stats, stats
 from ..store.store import CSRStore
 from . import blockwise, eigenpairs
-from .arguments import matrix_of, positive_int, tensor_beside
+from .arguments import int_from, matrix_of, tensor_beside
 from .products import without_autocast
 
 #: Up to this many columns, the covariance matrix is built.
@@ -69,8 +70,9 @@ class PCA:
         if not (is_unnamed(ours) or is_unnamed(theirs) or ours.equals(theirs)):
             at = int(np.argmax(ours.astype(object) != theirs.astype(object)))
             raise ValueError(
-                f"column {at} is {theirs[at]!r} in this store and was {ours[at]!r} in the fitted "
-                "one. Give it the same columns with view.apply_to(store) or select_columns()."
+                f"column {at} is {listing([theirs[at]])} in this store and was "
+                f"{listing([ours[at]])} in the fitted one. "
+                "Give it the same columns with view.apply_to(store) or select_columns()."
             )
         centered = blockwise.shifted(data._matrix, -self._exact_mean)
         return data._with(centered) @ self.components.T
@@ -113,8 +115,8 @@ def pca(store: CSRStore, n_components: int, *, seed: int = 0, fit_rows: Any = No
     >>> fitted.transform(store).shape
     torch.Size([3, 1])
     """
-    matrix, k = matrix_of(store, "pca"), positive_int("n_components", n_components)
-    generator = np.random.default_rng(seed)
+    matrix, k = matrix_of(store, "pca"), int_from(1, "n_components", n_components)
+    generator = np.random.default_rng(int_from(0, "seed", seed))
     rows, n_columns = store._fit_rows(fit_rows), matrix.shape[1]
     count = sum(matrix.from_all_ranks(len(store) if rows is None else len(rows)))
     if k > min(count, n_columns):

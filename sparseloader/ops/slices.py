@@ -53,11 +53,16 @@ def map_slices(fn: Callable[..., Any], *tensors: Any, dims: int | Sequence[int])
     if not any(isinstance(tensor, CSRStore) for tensor in inputs):
         return _map_dense(fn, inputs, places)
     n_rows = next(len(tensor) for tensor in inputs if isinstance(tensor, CSRStore))
-    if any(p != [1] or len(t.shape) != 2 for p, t in zip(places, inputs, strict=True)):
-        raise ValueError(f"a store is sliced only into rows, with dims=1. {WAY_OUT}")
-    if any(len(tensor) != n_rows for tensor in inputs):
+    if any(
+        len(t.shape) > 2 or p != [len(t.shape) - 1] for p, t in zip(places, inputs, strict=True)
+    ):
+        raise ValueError(
+            "a store is sliced only into rows, with dims=1 or -1, and beside it go only tensors "
+            f"of 1 or 2 dimensions. {WAY_OUT}"
+        )
+    if any(len(tensor) != n_rows and not _is_one_row(tensor) for tensor in inputs):
         raise ValueError(f"the inputs must have the same rows, and have shapes {_shapes(inputs)}")
-    step = max(1, BLOCK_CELLS // max(1, *(tensor.shape[1] for tensor in inputs)))
+    step = max(1, BLOCK_CELLS // max(1, *(tensor.shape[-1] for tensor in inputs)))
     parts = [
         _map_dense(fn, [_rows(tensor, slice(start, start + step)) for tensor in inputs], places)
         for start in range(0, max(n_rows, 1), step)
@@ -130,7 +135,12 @@ def _places(dims: Any, shape: tuple[int, ...]) -> list[int]:
 def _rows(source: Tensor | CSRStore, span: slice) -> Tensor:
     if isinstance(source, CSRStore):
         return source.gather(span, dtype=source._matrix.value_type)
-    return source[span]
+    return source if _is_one_row(source) else source[span]
+
+
+def _is_one_row(source: Tensor | CSRStore) -> bool:
+    """Whether this is a dense row that goes with every row of a store."""
+    return isinstance(source, Tensor) and (source.ndim == 1 or len(source) == 1)
 
 
 def _shapes(inputs: Sequence[Any]) -> str:

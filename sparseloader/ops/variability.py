@@ -15,7 +15,7 @@ from ..kernels.csr import accumulator_type
 from ..kernels.form import Form
 from ..store.matrix import Matrix
 from ..store.store import CSRStore
-from .arguments import matrix_of, positive_int
+from .arguments import int_from, matrix_of
 from .groups import group_codes
 
 _BINS = 20
@@ -56,7 +56,7 @@ def highly_variable(
     >>> sl.ops.highly_variable(sl.load(counts, device="cpu").log1p(), 1)
     tensor([1])
     """
-    matrix, n_top = matrix_of(logged, "highly_variable"), positive_int("n_top", n_top)
+    matrix, n_top = matrix_of(logged, "highly_variable"), int_from(1, "n_top", n_top)
     if matrix.fill is not None:
         raise ValueError(
             "highly_variable() takes logged values in which zeros are zeros: call it before scale()"

@@ -109,6 +109,9 @@ def test_bad_input(device):
     for k, error in [(0, ValueError), (38, ValueError), (2.0, TypeError)]:
         with pytest.raises(error, match="n_components"):
             sl.ops.pca(store, k)
+    for seed, error in [(-1, ValueError), (None, TypeError)]:
+        with pytest.raises(error, match="seed must"):
+            sl.ops.pca(store, 2, seed=seed)
     with pytest.raises(TypeError, match="takes a store"):
         sl.ops.pca(counts(), 2)
     with pytest.raises(ValueError, match="column 1 has NaN"):

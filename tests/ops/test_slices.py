@@ -71,6 +71,9 @@ def test_the_rows_of_a_store(device, monkeypatch):
     view, x = view_and_dense("scaled", device)
     top = map_slices(lambda a, b: (a * b).topk(2), view, x, dims=1)
     np.testing.assert_allclose(as_numpy(top.values), -np.sort(-x * x)[:, :2], 1e-5)
+    for weights in (x[3], x[3:4]):
+        dots = map_slices(lambda a, b: (a * b).sum(), view, weights, dims=-1)
+        np.testing.assert_allclose(as_numpy(dots), x @ x[3], 1e-5, 1e-5)
     with pytest.raises(ValueError, match="only into rows"):
         map_slices(torch.sum, view, dims=0)
 
