@@ -79,7 +79,7 @@ class _Unpacked:
 def identify(path: Path, scratch: Path | None = None) -> tuple[Format, Path]:
     """The format of a file or folder, and the path to hand to its reader."""
     if not path.exists():
-        if staging.set_aside(path).is_dir():
+        if names_the_format(staging.set_aside(path)):
             return STORE, staging.set_aside(path)
         if tenx.folder_matrices(path):
             return TENX_FOLDER, path

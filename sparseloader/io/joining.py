@@ -165,19 +165,37 @@ def _is_categorical(column: pd.Series) -> bool:
 
 def _as(column: pd.Series, dtype: Any) -> pd.Series:
     if isinstance(dtype, pd.CategoricalDtype):  # `astype` ignores the order of unordered categories
-        labels = column.astype("category").cat
-        codes = np.append(dtype.categories.get_indexer(labels.categories), -1)[labels.codes]
+        labels = _labelled(column)
+        # As objects, since pandas rounds large integers to match floats, and True isn't its 1.
+        places = {label: at for at, label in enumerate(dtype.categories.tolist())}
+        codes = np.array([*map(places.__getitem__, labels.categories.tolist()), -1])[labels.codes]
         return pd.Series(pd.Categorical.from_codes(codes, dtype=dtype))
     return column.astype(dtype)
 
 
+def _labelled(column: pd.Series) -> pd.Categorical:
+    if column.dtype == np.float16:  # which no index can hold
+        column = column.astype(np.float32)
+    return column.astype("category").array
+
+
+def _union(labels: list[pd.Index]) -> pd.Index:
+    """Every label once and unchanged, under a common type where there is one."""
+    if len({some.dtype.kind for some in labels}) == 1:
+        return labels[0].append(labels[1:]).unique()
+    items = list(dict.fromkeys(chain.from_iterable(some.tolist() for some in labels)))
+    exact = pd.Index(items, object, tupleize_cols=False)
+    inferred = exact.infer_objects()
+    return inferred if inferred.tolist() == items else exact
+
+
 def _common_type(columns: list[pd.Series]) -> Any:
     if any(map(_is_categorical, columns)):
-        labels = [column.astype("category").cat.categories for column in columns]
+        labels = [_labelled(column).categories for column in columns]
         labels = [some for some in labels if len(some)] or labels[:1]
+        categories = _union(labels)
         if len({some.dtype.kind for some in labels}) > 1:
             labels = [some.astype(object) for some in labels]
-        categories = labels[0].append(labels[1:]).unique()
         # An order survives if one file states all of it and the others agree.
         longest = max(labels, key=len)
         ordered = (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
@@ -23,6 +24,8 @@ BLOCK_NNZ = 1 << 20
 #: A band of a dense array's chunks is read whole up to this size, and past it tile by tile.
 BAND_BYTES = 1 << 26
 _MAX_CHUNK_NNZ = 1 << 21
+# Fewer zeros than this fill a chunk by chance.
+_SUSPECT_ZEROS = 16
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,8 @@ class Compressed:
 
     def blocks(self, scratch: Path | None) -> Iterator[Csr]:
         offsets = checked_indptr(self.indptr[:], self.stored)
+        if self.hides_gaps:
+            self._check_first_offsets(offsets)
         for start in range(offsets[-1], self.stored, BLOCK_NNZ):  # padding is harmless
             if self.data[start : start + BLOCK_NNZ].any():
                 raise FormatError(
@@ -68,7 +73,7 @@ class Compressed:
             return canonical(
                 bounds - bounds[0],
                 self._indices(entries, offsets),
-                self.data[entries],
+                self._data(entries),
                 self.shape[1],
             )
 
@@ -80,7 +85,7 @@ class Compressed:
             return (
                 self._indices(slice(start, stop), offsets),
                 np.repeat(numbers, lengths),
-                self.data[start:stop],
+                self._data(slice(start, stop)),
             )
 
         # A chunk that two blocks share is decoded twice, so blocks span several.
@@ -92,6 +97,30 @@ class Compressed:
             step = chunk * max(1, BLOCK_NNZ // chunk)
             pieces = map_ahead(columns, range(0, offsets[-1], step), 64 * step)
             yield from sorted_blocks(pieces, self.shape, scratch)
+
+    def _check_first_offsets(self, offsets: np.ndarray) -> None:
+        """Only its first chunks can be lost without `indptr` falling. Their lines then merge."""
+        zeros = int(np.searchsorted(offsets, 0, side="right"))
+        if _SUSPECT_ZEROS <= zeros < len(offsets) and zeros % _chunks(self.indptr)[0] == 0:
+            line = self.indices[: min(int(offsets[zeros]), BLOCK_NNZ)]
+            if len(np.unique(line)) < len(line):
+                raise FormatError("the chunk of its indptr at 0 is missing. Copy it all again.")
+
+    def _data(self, entries: slice) -> np.ndarray:
+        data, chunk = self.data[entries], _chunks(self.data)[0]
+        corners = range(-(entries.start % chunk), len(data), chunk)
+        for corner in corners if self.hides_gaps else ():
+            part, start = data[max(corner, 0) : corner + chunk], entries.start + corner
+            if len(part) and not part[0] and not part.any():
+                whole = part if len(part) == chunk else self.data[start : start + chunk]
+                if len(whole) >= _SUSPECT_ZEROS and not whole.any():
+                    warnings.warn(
+                        f"{self.data.store_path}: a whole chunk of values is zero. zarr reads a "
+                        "lost chunk that way, so unless zeros were stored, copy it all again.",
+                        stacklevel=1,
+                    )
+                    break
+        return data
 
     def _indices(self, entries: slice, offsets: np.ndarray) -> np.ndarray:
         indices, chunk = self.indices[entries], _chunks(self.indices)[0]

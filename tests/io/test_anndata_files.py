@@ -263,3 +263,30 @@ def test_a_file_system_without_locks(path, monkeypatch):
 
     monkeypatch.setattr(h5py, "File", refusing)
     assert_holds(sl.load(path), X)
+
+
+@pytest.mark.parametrize("layout", ["csr", "csc"])
+def test_lost_zarr_offsets_and_values_are_noticed(layout, tmp_path):
+    def write(name, matrix):
+        matrix = matrix.asformat(layout)
+        group = pytest.importorskip("zarr").open_group(tmp_path / name, mode="w").create_group("X")
+        group.attrs.update({"encoding-type": f"{layout}_matrix", "shape": matrix.shape})
+        for key in ("indptr", "indices", "data"):
+            group.create_array(key, data=getattr(matrix, key), chunks=(16,))
+        return tmp_path / name
+
+    late = sp.block_diag([sp.csr_matrix((15, 15)), sp.csr_matrix(np.ones((3, 3)))])
+    assert_holds(sl.load(write("late", late)), late)
+    (write("offsets", X) / "X/indptr/c/0").unlink()
+    with pytest.raises(sl.FormatError, match="indptr at 0 is missing"):
+        sl.load(tmp_path / "offsets")
+    (write("values", X) / "X/data/c/2").unlink()
+    with pytest.warns(UserWarning, match="X/data: a whole chunk of values is zero"):
+        assert sl.load(tmp_path / "values").nnz == X.nnz - 16
+
+
+def test_a_broken_link_to_another_matrix_does_not_block_x(path):
+    with h5py.File(path, "r+") as file:
+        file["layers/elsewhere"] = h5py.ExternalLink("gone.h5", "/X")
+        file["raw"] = h5py.SoftLink("/gone")
+    assert_holds(sl.load(path), X)

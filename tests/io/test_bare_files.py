@@ -146,3 +146,10 @@ def test_malformed_npz(tmp_path):
     np.savez(path, X.toarray())
     with pytest.raises(sl.FormatError, match="save_npz"):
         sl.load(path)
+
+
+def test_svmlight_cut_in_its_first_line_is_told_from_an_unknown_format(tmp_path):
+    pytest.importorskip("sklearn")
+    (tmp_path / "a.txt").write_text("1 1:1 2:")
+    with pytest.raises(sl.FormatError, match=r"line 1 .* is malformed"):
+        sl.load(tmp_path / "a.txt")

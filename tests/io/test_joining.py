@@ -139,3 +139,21 @@ def test_var_and_obsm_and_an_earlier_join_are_kept(tmp_path):
     assert list(store.var["b"].notna()) == [name in "dxby" for name in "abcdxy"]
     np.testing.assert_array_equal(store.obsm["e"], np.vstack([A, B])[:, :2])
     assert list(store.obs["source_file_before"]) == ["a"] * 20 + ["b"] * 9
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (pd.Categorical([True, False]), pd.Categorical([0, 2])),
+        (pd.Categorical([2**60 + 1, 2**60]), pd.Categorical([0.5, 1])),
+        (pd.Categorical(np.array([2**63 + 1, 1], "u8")), pd.Categorical([-1, 1])),
+        (np.array([1, 2], "f2"), pd.Categorical([1.0, 3.0])),
+    ],
+)
+def test_categories_of_different_types_keep_their_labels(first, second, tmp_path):
+    paths = [
+        sl.convert(np.eye(2), tmp_path / name, obs={"label": labels})
+        for name, labels in (("a", first), ("b", second))
+    ]
+    out = sl.convert(paths, tmp_path / "out")
+    assert sl.load(out).obs["label"].tolist() == first.tolist() + second.tolist()

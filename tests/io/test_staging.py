@@ -136,3 +136,16 @@ def test_a_running_conversion_is_neither_cleared_away_nor_let_to_overwrite(tmp_p
     with pytest.raises(FileExistsError):
         race()
     assert_holds(sl.load(tmp_path / "out"), NEW)
+
+
+def test_what_only_has_the_name_of_part_of_a_store_is_left_alone(tmp_path):
+    (mine := tmp_path / ".out.previous").mkdir()
+    with pytest.raises(FileNotFoundError):
+        sl.load(tmp_path / "out")
+    out = sl.convert(OLD, tmp_path / "out")
+    np.save(out / "columns.npy", [7])
+    with pytest.raises(FileExistsError, match=r"columns\.npy"):
+        sl.convert(NEW, out, overwrite=True)
+    with pytest.raises(FileExistsError, match=r"columns\.npy is a file"):
+        sl.convert(NEW, out / "columns.npy" / "inner")
+    assert (mine.is_dir(), np.load(out / "columns.npy").tolist()) == (True, [7])

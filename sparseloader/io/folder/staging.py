@@ -8,13 +8,14 @@ import os
 import secrets
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import filelock
 
+from ...errors import FormatError
 from ...store.indexing import listing
-from .manifest import FILE_NAME, MANIFEST, names_the_format
+from .manifest import FILE_NAME, MANIFEST, names_the_format, read_manifest
 
 # What file browsers leave behind, and nobody misses.
 _LITTER = {".DS_Store", "Thumbs.db"}
@@ -33,7 +34,7 @@ def set_aside(out: Path) -> Path:
 def staged(out: Path, overwrite: bool, inputs: Sequence[Path]) -> Iterator[tuple[Path, Path]]:
     """An empty folder that becomes `out` if the block ends well, and a folder for scratch files."""
     out = out.resolve()
-    if not out.exists() and os.path.isdir(set_aside(out)):
+    if not out.exists() and names_the_format(set_aside(out)):
         set_aside(out).rename(out)
     _check_replaceable(out, overwrite, inputs)
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -62,6 +63,8 @@ def _check_replaceable(out: Path, overwrite: bool, inputs: Sequence[Path]) -> No
         if is_sealed and path.resolve() in out.parents:
             raise OccupiedError(f"{out} is inside the input {path}. Choose another path.")
     if not out.exists():
+        if file := next((place for place in out.parents if place.is_file()), None):
+            raise OccupiedError(f"{out} can't be made, since {file} is a file.")
         return
     for path in (path.resolve() for path in inputs):
         if any(place.exists() and place.samefile(out) for place in (path, *path.parents)):
@@ -78,7 +81,11 @@ def _check_replaceable(out: Path, overwrite: bool, inputs: Sequence[Path]) -> No
         )
     if not overwrite:
         raise OccupiedError(f"{out} exists. To replace it, say overwrite=True, or --overwrite.")
-    foreign = [e.name for e in entries if e.is_dir() or not FILE_NAME.fullmatch(e.name)]
+    try:
+        is_own: Callable[[str], object] = {MANIFEST, *read_manifest(out)["files"]}.__contains__
+    except (FormatError, KeyError):  # a damaged store may be replaced too
+        is_own = FILE_NAME.fullmatch
+    foreign = [e.name for e in entries if e.is_dir() or not is_own(e.name)]
     if foreign:
         raise OccupiedError(
             f"{out} holds files that are no part of a store, which overwrite would lose: "

@@ -23,7 +23,8 @@ def matrix_paths(root: Any) -> dict[str, str]:
 def _layer_paths(group: Any, path: str) -> list[str]:
     paths = []
     for name in sorted(group):
-        node = group[name]
+        if (node := group.get(name)) is None:  # a link to nothing
+            continue
         is_folder = nodes.is_group(node) and "indptr" not in node and not node.attrs
         # A slash in a layer's name makes a bare group of what comes before it.
         paths += _layer_paths(node, f"{path}/{name}") if is_folder else [f"{path}/{name}"]
@@ -33,9 +34,8 @@ def _layer_paths(group: Any, path: str) -> list[str]:
 def _holds_matrix(root: Any, path: str) -> bool:
     node = root
     for name in path.split("/"):
-        if not nodes.is_group(node) or name not in node:
+        if not nodes.is_group(node) or (node := node.get(name)) is None:
             return False
-        node = node[name]
     return nodes.scalar(node, "encoding-type") != "null" and (
         nodes.is_group(node) or bool(node.shape)
     )

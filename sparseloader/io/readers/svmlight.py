@@ -44,7 +44,7 @@ class _Survey:
 def recognises(path: Path, head: str) -> bool:
     lines = [line.partition("#")[0] for line in head.split("\n")]
     first = next((line for line in lines if ":" in line), None)
-    if first is not None and _LINE.fullmatch(" ".join(first.split()[:3]).rstrip(":")):
+    if first is not None and _LINE.fullmatch(" ".join(first.split()[:2]).rstrip(":")):
         return True
     return bool(_SUFFIXES.intersection(map(str.lower, Path(str(path)).suffixes)))
 
