@@ -105,3 +105,21 @@ def test_a_folder_whose_files_disagree(tmp_path):
     (tmp_path / "barcodes.tsv").unlink()
     with pytest.raises(sl.FormatError, match=r"needs barcodes\.tsv"):
         sl.load(tmp_path)
+
+
+def test_a_prefix_names_one_sample_and_no_other(tmp_path):
+    samples = {"S11{}": 1, "S2{}": 2, "S22{}": 3, "{}": 4, "G_{}_a": 5, "G_{}_b": 6}
+    for name, value in samples.items():
+        (tmp_path / f"{name.format('matrix')}.mtx").write_text(
+            f"%%MatrixMarket matrix coordinate integer general\n1 1 1\n1 1 {value}\n"
+        )
+        (tmp_path / f"{name.format('features')}.tsv").write_text(f"gene{value}\tA\n")
+        (tmp_path / f"{name.format('barcodes')}.tsv").write_text(f"cell{value}\n")
+    with pytest.raises(FileNotFoundError):
+        sl.load(tmp_path / "S1")
+    with pytest.raises(sl.FormatError, match=r"several samples.*G_matrix_a"):
+        sl.load(tmp_path)
+    for start, value in {"S2": 2, "matrix": 4, "G_matrix_b": 6}.items():
+        store = sl.load(tmp_path / start)
+        assert_holds(store, [[value]])
+        assert (store.obs.index[0], store.var.index[0]) == (f"cell{value}", f"gene{value}")

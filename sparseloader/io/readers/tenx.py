@@ -133,13 +133,11 @@ def folder_matrices(path: Path) -> list[Path]:
     folder, start = (path, "") if path.is_dir() else (path.parent, path.name)
     names = sorted(os.listdir(folder)) if folder.is_dir() else []
     found: dict[str, Path] = {}  # a file beside its own gzipped copy counts once
+    # Only a separator may follow a prefix, or sample S1 would stand for S11.
+    rest = ".*" if not start else "([._ -]?matrix.*)" + "?" * ("matrix" in start.lower())
     for name in names:
-        match = re.fullmatch(rf"(?is)({re.escape(start)}.*\.mtx){_PACKED}", name)
-        if (
-            match
-            and not name.startswith("._")
-            and (not start or "matrix" in name[len(start) :][:7])
-        ):
+        match = re.fullmatch(rf"(?is)({re.escape(start)}{rest}\.mtx){_PACKED}", name)
+        if match and not name.startswith("._"):
             found.setdefault(match[1], folder / name)
     return list(found.values())
 
@@ -179,9 +177,16 @@ def folder_parts(path: Path) -> list[Part]:
 
 def _sample(path: Path) -> tuple[Path, str]:
     matrices = folder_matrices(path)
-    named = [matrix for matrix in matrices if "matrix.mtx" in matrix.name.lower()] or matrices
+    listed = " ".join(os.listdir(matrices[0].parent)).lower()
+
+    def is_sample(name: str) -> bool:
+        barcodes = name.partition(".mtx")[0].replace("matrix", "barcodes") + ".tsv"
+        return "matrix.mtx" in name or ("matrix" in name and barcodes in listed)
+
+    named = [matrix for matrix in matrices if is_sample(matrix.name.lower())] or matrices
     prefixes = [re.sub(rf"(?i)(matrix)?\.mtx{_PACKED}$", "", matrix.name) for matrix in named]
     if len(named) > 1:
+        prefixes = [prefix or "matrix" for prefix in prefixes]
         raise FormatError(
             f"{path}: it holds several samples. Give the folder followed by one's prefix, "
             f"or a list of such paths: {listing(str(named[0].parent / p) for p in prefixes)}"
@@ -191,6 +196,11 @@ def _sample(path: Path) -> tuple[Path, str]:
 
 def _beside(matrix: Path, prefix: str, *endings: str) -> Path:
     names = sorted(os.listdir(matrix.parent))
+    before, word, after = prefix.rpartition("matrix")
+    for ending in endings if word else ():  # the sample's name comes last: matrix_S1.mtx
+        pattern = re.escape(before + ending.replace(".", f"{after}.")) + _PACKED
+        if found := [name for name in names if re.fullmatch(pattern, name, re.IGNORECASE)]:
+            return matrix.parent / found[0]
     for ending in endings:
         pattern = rf"(?i)({re.escape(prefix)}[._-]?)?{re.escape(ending)}{_PACKED}"
         found = [name for name in names if re.fullmatch(pattern, name)]
