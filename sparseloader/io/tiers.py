@@ -191,8 +191,7 @@ class _ShardTable(Table):
     def column(self, name: str) -> pd.Series:
         own = super().column(name)
         is_text = own.dtype.kind == "O" and not isinstance(own.dtype, pd.CategoricalDtype)
-        # With a process group the ranks agree on codes themselves, also after `obs` is edited.
-        if is_text and process_group() is None and name in self._whole.names:
+        if is_text and name in self._whole.names:
             labels = pd.Categorical(self._whole.column(name)).categories
             if own.dropna().isin(labels).all():
                 return own.astype(pd.CategoricalDtype(labels))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -112,3 +113,12 @@ def offsets_of(lengths: Tensor) -> Tensor:
 def accumulator_type(device: torch.device) -> torch.dtype:
     """float64, except on Apple's GPUs, which lack it."""
     return torch.float32 if device.type == "mps" else torch.float64
+
+
+def csr_tensor(indptr: Tensor, indices: Tensor, data: Tensor, shape: tuple[int, int]) -> Tensor:
+    """A torch CSR tensor over canonical arrays, whose two index arrays share a type."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
+        return torch.sparse_csr_tensor(
+            indptr, indices, data, shape, device=data.device, check_invariants=False
+        )

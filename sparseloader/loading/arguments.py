@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -10,23 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..store.arguments import whole_number
 from ..store.capacity import require
 from ..store.indexing import listing
 from ..store.matrix import Matrix
 from ..store.shard import Shard
 from ..store.store import CSRStore
 from .outputs import Dense, Output, Ranked, Sparse
-
-
-def whole_number(name: str, value: Any, least: int | None = None, most: int | None = None) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an int, not {value!r}")
-    number = operator.index(value)
-    if least is not None and number < least:
-        raise ValueError(f"{name} must be at least {least}, not {number}")
-    if most is not None and number > most:
-        raise ValueError(f"{name} must be at most {most}, not {number}")
-    return number
 
 
 def named_stores(given: Any) -> dict[str, CSRStore]:

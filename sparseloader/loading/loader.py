@@ -11,17 +11,12 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
+from ..store.arguments import whole_number
 from ..store.devices import DeviceLike, resolve_device
 from ..store.indexing import host_rows
 from ..store.store import CSRStore
 from . import state
-from .arguments import (
-    choose_outputs,
-    named_stores,
-    require_distinct_keys,
-    require_room,
-    whole_number,
-)
+from .arguments import choose_outputs, named_stores, require_distinct_keys, require_room
 from .feed import Batch, Feed, Window, next_ordinary
 from .labels import Names, encode_annotations, keyed
 from .order import Order

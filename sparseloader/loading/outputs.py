@@ -12,9 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.csr import Csr, accumulator_type, widen
+from ..kernels.csr import Csr, accumulator_type, csr_tensor, widen
 from ..kernels.memory import Recycler, upload
-from ..store.exports import csr_tensor
 from ..store.matrix import Matrix
 from .staging import Staged
 

@@ -9,8 +9,8 @@ import numpy as np
 import scipy.sparse as sp
 
 from ..store.annotations import Table
+from ..store.arguments import whole_number
 from ..store.store import CSRStore
-from .arguments import whole_number
 from .labels import encode_labels, names_on_all_ranks, obs_column
 from .permutation import derive_key, permute
 

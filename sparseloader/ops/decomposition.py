@@ -15,6 +15,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from ..store.arguments import whole_number
 from ..store.capacity import require
 from ..store.chain import is_unnamed
 from ..store.indexing import listing
@@ -22,7 +23,7 @@ from ..store.matrix import Matrix
 from ..store.reductions import Stats, stats
 from ..store.store import CSRStore
 from . import blockwise, eigenpairs
-from .arguments import int_from, matrix_of, tensor_beside
+from .arguments import matrix_of, tensor_beside
 from .products import without_autocast
 
 #: Up to this many columns, the covariance matrix is built.
@@ -115,8 +116,8 @@ def pca(store: CSRStore, n_components: int, *, seed: int = 0, fit_rows: Any = No
     >>> fitted.transform(store).shape
     torch.Size([3, 1])
     """
-    matrix, k = matrix_of(store, "pca"), int_from(1, "n_components", n_components)
-    generator = np.random.default_rng(int_from(0, "seed", seed))
+    matrix, k = matrix_of(store, "pca"), whole_number("n_components", n_components, 1)
+    generator = np.random.default_rng(whole_number("seed", seed, 0))
     rows, n_columns = store._fit_rows(fit_rows), matrix.shape[1]
     count = sum(matrix.from_all_ranks(len(store) if rows is None else len(rows)))
     if k > min(count, n_columns):

@@ -24,12 +24,9 @@ def group_codes(store: CSRStore, by: Any, name: str) -> tuple[np.ndarray, int]:
             f"{name} must name a column of obs or give one label for each of {len(store):,} rows, "
             f"and this has shape {np.shape(labels)}"
         )
-    ordered = isinstance(getattr(labels, "dtype", None), pd.CategoricalDtype)
-    local = pd.Categorical(labels)
-    known = [names for names in store._matrix.from_all_ranks(local.categories) if len(names)]
-    first, *others = known or [local.categories]
-    names = first.append(others).unique()
-    if others and not ordered:
-        names = pd.Categorical(names).categories
+    local, shard = pd.Categorical(labels), store._matrix.shard
+    names = local.categories
+    if shard is not None:
+        names = pd.Index(shard.merge_labels(names.tolist()), tupleize_cols=False)
     codes = np.append(names.get_indexer(local.categories), -1)[local.codes]
     return codes.astype(np.int64), len(names)

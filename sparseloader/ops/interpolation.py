@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from ..kernels.csr import accumulator_type
+from ..store.arguments import dense_tensor
 from ..store.capacity import require
 from ..store.matrix import Matrix
 from ..store.store import CSRStore
-from .arguments import dense_tensor
 from .blockwise import dense_blocks
 
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..store.arguments import dense_tensor
 from ..store.broadcasting import WAY_OUT
 from ..store.store import CSRStore
-from .arguments import dense_tensor
 from .blockwise import BLOCK_CELLS
 
 

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from ..kernels.csr import accumulator_type
 from ..kernels.form import Form
+from ..store.arguments import whole_number
 from ..store.matrix import Matrix
 from ..store.store import CSRStore
-from .arguments import int_from, matrix_of
+from .arguments import matrix_of
 from .groups import group_codes
 
 _BINS = 20
@@ -56,7 +57,7 @@ def highly_variable(
     >>> sl.ops.highly_variable(sl.load(counts, device="cpu").log1p(), 1)
     tensor([1])
     """
-    matrix, n_top = matrix_of(logged, "highly_variable"), int_from(1, "n_top", n_top)
+    matrix, n_top = matrix_of(logged, "highly_variable"), whole_number("n_top", n_top, 1)
     if matrix.fill is not None:
         raise ValueError(
             "highly_variable() takes logged values in which zeros are zeros: call it before scale()"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -66,9 +67,10 @@ class Table:
         return (source if isinstance(source, pd.DataFrame) else source([name]))[name]
 
     def copy(self) -> Table:
+        twin = copy.copy(self)  # of the same class: a shard's table knows the whole's labels
         if isinstance(self._source, pd.DataFrame):
-            return Table(self.kind, self._source.copy())
-        return Table(self.kind, self._source, self._names)
+            twin._source = self._source.copy()
+        return twin
 
     def take(self, rows: np.ndarray) -> Table:
         if isinstance(self._source, pd.DataFrame):

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..kernels.csr import accumulator_type
+from .arguments import dense_tensor
 from .matrix import Matrix
 
 WAY_OUT = (
@@ -20,7 +20,12 @@ WAY_OUT = (
 def operand(value: Any, matrix: Matrix, invert: bool = False) -> tuple[bool, Tensor]:
     """Whether `value` broadcasts along rows, and it (or 1 / it) as a new, full-length vector."""
     (n_rows, n_columns), device = matrix.shape, matrix.device
-    tensor = _as_tensor(value)
+    try:
+        tensor = dense_tensor(
+            "a store's operand", float(value) if isinstance(value, int) else value
+        )
+    except TypeError as error:
+        raise TypeError(f"{error}. {WAY_OUT}") from None
     if tensor.device not in (device, torch.device("cpu")):
         raise ValueError(f"the store is on {device} and the operand on {tensor.device}")
     if tensor.requires_grad and torch.is_grad_enabled():
@@ -41,21 +46,3 @@ def operand(value: Any, matrix: Matrix, invert: bool = False) -> tuple[bool, Ten
             f"factors must be finite, and this one holds {'zero, ' * invert}NaN or infinity"
         )
     return per_row, used.expand(n_rows if per_row else n_columns).clone()
-
-
-def _as_tensor(value: Any) -> Tensor:
-    if hasattr(value, "__cuda_array_interface__"):
-        value = torch.as_tensor(value)
-    if isinstance(value, Tensor):
-        if value.layout == torch.strided and not value.is_complex():
-            return value
-    elif isinstance(value, int | float):
-        return torch.tensor(float(value), dtype=torch.float64, device="cpu")
-    elif not hasattr(value, "nnz"):  # another sparse matrix
-        array = np.asarray(value)
-        if array.dtype.kind in "biuf":
-            return torch.from_numpy(array.astype(np.float64))
-    raise TypeError(
-        f"a store combines with real scalars and dense vectors, "
-        f"not {type(value).__name__}. {WAY_OUT}"
-    )

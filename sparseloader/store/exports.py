@@ -7,14 +7,13 @@ the store.
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import scipy.sparse as sp
 import torch
 from torch import Tensor
 
-from ..kernels.csr import accumulator_type, offsets_of, widen
+from ..kernels.csr import accumulator_type, csr_tensor, offsets_of, widen
 from ..kernels.memory import empty
 from .capacity import require
 from .matrix import Matrix
@@ -49,15 +48,6 @@ def to_cupy(matrix: Matrix) -> Any:
     with cupy.cuda.Device(matrix.device.index):
         arrays = tuple(cupy.from_dlpack(array) for array in (data, indices, indptr))
         return cupyx.scipy.sparse.csr_matrix(arrays, shape=matrix.shape)
-
-
-def csr_tensor(indptr: Tensor, indices: Tensor, data: Tensor, shape: tuple[int, int]) -> Tensor:
-    """A torch CSR tensor over canonical arrays, whose two index arrays share a type."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
-        return torch.sparse_csr_tensor(
-            indptr, indices, data, shape, device=data.device, check_invariants=False
-        )
 
 
 def _arrays(matrix: Matrix, device: torch.device, purpose: str) -> tuple[Tensor, Tensor, Tensor]:

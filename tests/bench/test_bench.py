@@ -56,7 +56,12 @@ def test_a_users_own_file(tmp_path):
 @pytest.mark.filterwarnings("default")  # the peers warn freely
 @pytest.mark.parametrize(
     ("suite", "contender"),
-    [("tiers", "packed, block 32"), ("training", "sparseloader"), ("peers", "torch COO")],
+    [
+        ("tiers", "packed, block 32"),
+        ("training", "sparseloader"),
+        ("peers", "torch COO"),
+        ("files", "h5ad, CSC"),
+    ],
 )
 def test_other_suites_check_and_time_their_contenders(tiny, tmp_path, device, suite, contender):
     results = bench(tmp_path, tiny, "--suite", suite, "--device", device)["results"]

@@ -85,3 +85,12 @@ def test_what_a_shard_refuses(shards, options, message):
 def test_several_matrices_must_be_the_same_shard(shards):
     with pytest.raises(ValueError, match="same shard"):
         sl.SparseLoader({"a": shards[1], "b": shards[2]})
+
+
+def test_a_shard_keeps_the_codes_of_the_whole(tmp_path, monkeypatch):
+    names = list("abcdef")
+    sl.convert(np.eye(6), tmp_path / "store", obs={"name": names})
+    shard = sl.load(tmp_path / "store", shard=(0, 2))
+    assert sl.SparseLoader(shard.select_columns([1]), obs="name").categories == {"name": names}
+    monkeypatch.setattr("sparseloader.io.tiers.process_group", lambda: (0, 2))
+    assert sl.SparseLoader(shard, obs="name", world_size=1).categories == {"name": names}

@@ -55,7 +55,9 @@ def launch(kernel: Any, n_threads: int, *arguments: Argument) -> None:
 
 def prepare(kernel: Any, *arguments: Argument) -> Callable[..., None]:
     """``run(n_threads, *words)``, for arguments of these types, each given as its `word`."""
-    kinds = (a if isinstance(a, torch.dtype) else getattr(a, "dtype", type(a)) for a in arguments)
+    kinds: list[Any] = [
+        a if isinstance(a, torch.dtype) else getattr(a, "dtype", type(a)) for a in arguments
+    ]
     return _specialise(kernel, tuple(kinds))
 
 

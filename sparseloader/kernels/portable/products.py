@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import warnings
-
 import torch
 from torch import Tensor
 
-from ..csr import Csr, widen
+from ..csr import Csr, csr_tensor, widen
 from .entries import rows_of_entries
 
 _DENSE_CELLS = 1 << 24
@@ -15,7 +13,8 @@ _DENSE_CELLS = 1 << 24
 
 def matmul(matrix: Csr, dense: Tensor, out: Tensor) -> None:
     columns = widen(matrix.indices, torch.int32)
-    out.addmm_(_as_tensor(matrix.indptr, columns, matrix.data, matrix.n_columns), dense)
+    shape = (matrix.n_rows, matrix.n_columns)
+    out.addmm_(csr_tensor(matrix.indptr.int(), columns, matrix.data, shape), dense)
 
 
 def matmul_transposed(matrix: Csr, dense: Tensor, out: Tensor) -> None:
@@ -36,13 +35,5 @@ def _transposed(matrix: Csr) -> Tensor:
     columns, order = torch.sort(widen(matrix.indices, torch.int32), stable=True)
     edges = torch.arange(matrix.n_columns + 1, dtype=torch.int32, device=matrix.device)
     rows = rows_of_entries(matrix)[order].int()
-    return _as_tensor(torch.searchsorted(columns, edges), rows, matrix.data[order], matrix.n_rows)
-
-
-def _as_tensor(indptr: Tensor, indices: Tensor, data: Tensor, n_columns: int) -> Tensor:
-    shape = (len(indptr) - 1, n_columns)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
-        return torch.sparse_csr_tensor(
-            indptr.int(), indices, data, shape, device=data.device, check_invariants=False
-        )
+    indptr, shape = torch.searchsorted(columns, edges).int(), (matrix.n_columns, matrix.n_rows)
+    return csr_tensor(indptr, rows, matrix.data[order], shape)
