@@ -2,16 +2,40 @@
 
 from __future__ import annotations
 
+import ctypes
 import zlib
+from functools import cache
 from typing import Any
+
+import numpy as np
 
 try:
     import deflate
 except ImportError:
     deflate = None  # type: ignore[assignment]
 
-crc32 = (deflate or zlib).crc32
 _DAMAGED = zlib.error if deflate is None else deflate.DeflateError
+
+
+def crc32(buffer: Any, value: int = 0) -> int:
+    """As `zlib.crc32`."""
+    function = _libdeflate_crc32()
+    if function is None:
+        return (deflate or zlib).crc32(buffer, value)
+    data = np.frombuffer(buffer, np.uint8)
+    return function(value, data.ctypes.data, data.size) if data.size else value
+
+
+@cache
+def _libdeflate_crc32() -> Any:
+    """The C function, where the extension shows it. `deflate.crc32` itself holds the GIL."""
+    try:
+        function = ctypes.CDLL(deflate._deflate.__file__).libdeflate_crc32  # type: ignore[attr-defined]
+    except (AttributeError, OSError):
+        return None
+    function.argtypes = (ctypes.c_uint32, ctypes.c_void_p, ctypes.c_size_t)
+    function.restype = ctypes.c_uint32
+    return function
 
 
 def inflated(stream: bytes, size: int) -> Any:

@@ -28,7 +28,7 @@ from ..compression import crc32
 PIECE_BYTES = 1 << 24
 REMEDY = "Copy the folder again, or convert its source again."
 # Read at a time, so that the checksum and the checks find the bytes in the cache.
-_STEP_BYTES = 1 << 20
+_STEP_BYTES = 1 << 21
 
 #: ``check(values, start)`` sees every stretch of an array, overlapping the last by one element.
 Check = Callable[[np.ndarray, int], None]

@@ -89,7 +89,7 @@ def _write_plain(
     seen, pattern, checksum = ValueRange(), hashlib.sha256(np.array(shape, "<i8").tobytes()), 0
     for block in blocks:
         seen |= ValueRange.of(block.data)
-        dtype = torch.empty(0, dtype=seen.dtype).numpy().dtype
+        dtype = torch.empty(0, dtype=seen.dtype, device="cpu").numpy().dtype
         if dtype != data.dtype:
             data.widen(dtype)
         offsets, columns = block.indptr.numpy()[1:] + data.length, block.indices.numpy()

@@ -33,7 +33,7 @@ from .transform import RUN, encode_run, prefetch_run, source_arguments
 _STREAMED_TILE_BYTES = 8 << 10
 _IN_PLACE_TILE_BYTES = 128 << 10
 _SCRATCH = _STREAMED_TILE_BYTES // 2  # elements, for the narrowest output type
-_CLAIMS_A_THREAD = 4
+_CLAIMS_A_THREAD = 16
 
 
 def gather(matrix: Csr, form: Form, dtype: torch.dtype, real: torch.dtype) -> Gather:
