@@ -6,7 +6,7 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from sparseloader.kernels import backend_for, portable
+from sparseloader.kernels import backend_for, cpu, portable
 from sparseloader.kernels.cpu import dense_rows
 from sparseloader.kernels.csr import OUTPUT_TYPES, VALUE_TYPES, Csr
 from sparseloader.kernels.form import Form
@@ -35,13 +35,18 @@ TYPE_PAIRS = [(torch.uint8, dtype) for dtype in OUTPUT_TYPES] + [
 ]
 
 
-@pytest.fixture(params=["in place", "streamed", "portable"])
+@pytest.fixture(params=["in place", "streamed", "half streamed", "portable"])
 def kernels(request, device, monkeypatch):
     """Every way to gather on `device`."""
-    if request.param == "streamed":
+    if "streamed" in request.param:
         if device.type != "cpu":
             pytest.skip("only the CPU streams")
-        monkeypatch.setattr(dense_rows, "STREAM_BYTES", 0)
+        if request.param == "streamed":
+            monkeypatch.setattr(dense_rows, "STREAM_BYTES", 0)
+        else:
+            monkeypatch.setitem(
+                cpu.gather.__globals__, "rows_in_place", lambda count, _: count // 2
+            )
     return portable if request.param == "portable" else backend_for(device)
 
 

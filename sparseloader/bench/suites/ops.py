@@ -86,8 +86,8 @@ def _preprocessing(
     seconds = race(contenders, settings.repeats, store.device, copy_counts)
     copies.clear()
     with TemporaryDirectory() as folder:
-        file = Path(folder) / "counts.npz"
-        sp.save_npz(file, matrix, compressed=False)
+        file = Path(folder) / "counts.h5ad"
+        import_module("anndata").AnnData(matrix).write_h5ad(file)
         extras = {n: in_fresh_process(_peak_memory, n, file, k, store.device) for n in contenders}
     case = case | {"job": "normalise, log, choose genes, scale, PCA", "genes": len(genes)}
     return Comparison(case, seconds, tuple(contenders)[1:], n_rows=len(store), extras=extras)
@@ -119,7 +119,7 @@ def _scanpy_recipe(copies: list[sp.csr_matrix], k: int) -> tuple[np.ndarray, np.
         genes = np.flatnonzero(data.var["highly_variable"])
         data = data[:, genes].copy()
         sc.pp.scale(data, max_value=_MAX_VALUE)
-        sc.pp.pca(data, n_comps=k)
+        sc.pp.pca(data, n_comps=k, svd_solver="covariance_eigh")  # its fastest here
     return genes, data.uns["pca"]["variance"]
 
 
@@ -127,9 +127,9 @@ def _peak_memory(name: str, file: Path, k: int, device: torch.device) -> dict[st
     """In a fresh process: the most that reading `file` and the recipe add to the imports."""
     if name == "scanpy":
         with warnings.catch_warnings(action="ignore"):
-            import_module("scanpy")
-        before = peak_bytes()
-        _scanpy_recipe([sp.load_npz(file)], k)
+            scanpy = import_module("scanpy")
+            before = peak_bytes()
+            _scanpy_recipe([scanpy.read_h5ad(file).X], k)
     else:
         kernels.backend_for(device)
         before = peak_bytes()

@@ -9,10 +9,17 @@ from .numbers import inlined
 
 #: Batches from this size on are streamed. A loop holds two at a time, and 32 MB is a common L3.
 STREAM_BYTES = 16 << 20
+#: Of a smaller batch, what is past this size is streamed, so that two do stay in the cache.
+CACHED_BYTES = 10 << 20
 
 
 def is_streamed(n_bytes: int) -> bool:
     return n_bytes >= STREAM_BYTES
+
+
+def rows_in_place(count: int, n_bytes: int) -> int:
+    """How many rows of a batch to build where they belong. The others are streamed."""
+    return 0 if is_streamed(n_bytes) else min(count, count * CACHED_BYTES // max(n_bytes, 1))
 
 
 @inlined

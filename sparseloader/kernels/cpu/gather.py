@@ -17,7 +17,7 @@ from ..csr import Csr
 from ..form import Form, Operands
 from ..interface import Gather
 from .compiler import claim, prepare, threads_for, word
-from .dense_rows import fill_span, is_streamed, row_span, stream_out
+from .dense_rows import fill_span, row_span, rows_in_place, stream_out
 from .intrinsics import (
     LINE,
     address,
@@ -46,8 +46,10 @@ def gather(matrix: Csr, form: Form, dtype: torch.dtype, real: torch.dtype) -> Ga
         count, n_bytes = rows.numel(), out.nbytes
         n_threads = threads_for(n_bytes)
         grain = max(1, count // (_CLAIMS_A_THREAD * n_threads))
-        stream = is_streamed(n_bytes)
-        kernel(n_threads, *map(word, fixed), rows.data_ptr(), count, grain, out.data_ptr(), stream)
+        in_place = rows_in_place(count, n_bytes)
+        kernel(
+            n_threads, *map(word, fixed), rows.data_ptr(), count, grain, out.data_ptr(), in_place
+        )
 
     return run
 
@@ -70,17 +72,18 @@ def _gather(
     work: Any, indptr: Any, indices: Any, data: Any,
     flags: int, r: Any, c: Any, s: Any, affine: Any,
     fill: Any, n_rows: int, n_columns: int,
-    rows: Any, count: int, grain: int, out: Any, stream: int,
+    rows: Any, count: int, grain: int, out: Any, in_place: int,
 ) -> None:  # fmt: skip
     form = (flags, r, c, s, affine)
     values, cells, scratch = on_stack(r, RUN), on_stack(out, RUN), on_stack(out, _SCRATCH)
-    if stream:
+    if in_place < count:
         for j in range(_SCRATCH):
             scratch[j] = 0
-    tile_width = (_STREAMED_TILE_BYTES if stream else _IN_PLACE_TILE_BYTES) // item_size(out)
-    n_tiles = n_columns // tile_width + 1
     slot, last_slot = claim(work, count, grain)
     while slot < last_slot:
+        stream = slot * in_place % count >= in_place  # the two kinds alternate evenly
+        tile_width = (_STREAMED_TILE_BYTES if stream else _IN_PLACE_TILE_BYTES) // item_size(out)
+        n_tiles = n_columns // tile_width + 1
         row, entry, end = row_span(indptr, n_rows, rows[slot])
         target, slot = advance(out, slot * n_columns), slot + 1
         if slot == last_slot:
@@ -112,5 +115,5 @@ def _gather(
             if stream:
                 stream_out(advance(target, left), advance(line, left), right - left)
             left = right
-    if stream:
+    if in_place < count:
         fence()
