@@ -30,7 +30,7 @@ def crc32(buffer: Any, value: int = 0) -> int:
 def _libdeflate_crc32() -> Any:
     """The C function, where the extension shows it. `deflate.crc32` itself holds the GIL."""
     try:
-        function = ctypes.CDLL(deflate._deflate.__file__).libdeflate_crc32  # type: ignore[attr-defined]
+        function = ctypes.CDLL(deflate._deflate.__file__).libdeflate_crc32
     except (AttributeError, OSError):
         return None
     function.argtypes = (ctypes.c_uint32, ctypes.c_void_p, ctypes.c_size_t)
