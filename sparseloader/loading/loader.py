@@ -159,6 +159,7 @@ class SparseLoader(IterableDataset[Batch]):
         self._progress: Cursor | Place | None = None
         #: In a worker, a loaded state that its next pass takes up.
         self._worker_resume: Place | None = None
+        self._worker_passes = 0
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch, on each rank."""
@@ -230,7 +231,9 @@ class SparseLoader(IterableDataset[Batch]):
                 "and can't run. Use num_workers=0, or iterate the loader directly."
             )
         resumed, self._worker_resume = self._worker_resume, None
-        token, n_steps = worker.seed - worker.id, len(self)
+        # Persistent workers keep their seed, and one may be a whole pass ahead of another.
+        self._worker_passes += 1
+        token, n_steps = f"{worker.seed - worker.id}/{self._worker_passes}", len(self)
         with self._schedule.edit() as schedule:
             crew = schedule.join(token, worker.id, worker.num_workers, n_steps, resumed)
         if resumed is None and crew.this is not None:

@@ -31,7 +31,7 @@ class Crew:
     """The DataLoader workers that make one pass together."""
 
     serial: int
-    token: int
+    token: str
     joined: list[int] = field(default_factory=list)
     #: For each worker that was given a state: its epoch, its position, and the worker's number.
     resumed: list[list[int]] = field(default_factory=list)
@@ -83,7 +83,7 @@ class Schedule:
             self.workers = "complete" if by_workers else None
 
     def join(
-        self, token: int, worker: int, n_workers: int, n_steps: int, resumed: Place | None
+        self, token: str, worker: int, n_workers: int, n_steps: int, resumed: Place | None
     ) -> Crew:
         """Add a worker to those that share `token`. The first of them begins their pass; or, if
         they were given states, the last, since only all the states together say where it starts.

@@ -1,11 +1,12 @@
 """DataLoader workers give the batches of a loader without them, and resume like one."""
 
 import copy
+import time
 from itertools import islice
 
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import sparseloader as sl
 from tests.loading.stores import flat, labelled, rows_of
@@ -79,6 +80,23 @@ def test_peeks_set_epoch_and_states_reach_the_workers(persistent):
     list(islice(saved, 3))
     inner.load_state_dict(saved.state_dict())
     assert [take(), take()] == [epochs[0][3:], epochs[1]]
+
+
+class Lagging(IterableDataset):
+    """Worker 1 begins each pass late: after a peek, worker 0 has by then begun the next."""
+
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        time.sleep(0.3 * get_worker_info().id)
+        return iter(self.loader)
+
+
+def test_a_persistent_worker_that_is_a_pass_behind_joins_the_right_one():
+    epochs, wrapped = epochs_of(make()), wrap(Lagging(make()), persistent_workers=True)
+    assert rows_of(islice(wrapped, 1)) == epochs[0][:1]
+    assert [rows_of(wrapped), rows_of(wrapped)] == epochs[1:3]
 
 
 def test_a_loader_off_the_host_needs_no_workers(device):
