@@ -6,6 +6,7 @@ Without a GPU, give a number of processes instead of `gpu`.
 """
 
 import argparse
+import gc
 import os
 from pathlib import Path
 
@@ -30,7 +31,15 @@ def main() -> None:
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))  # load() uses the current GPU
     dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
+    run(args)
+    # Once the DDP model is gone, leaving the group stops its threads. Any still running when
+    # Python exits can abort the process.
+    gc.collect()
+    dist.barrier()
+    dist.destroy_process_group()
 
+
+def run(args: argparse.Namespace) -> None:
     data = sl.load(args.file).normalize_total(1e4).log1p()
     data.obs[args.label] = data.obs[args.label].astype("category")
     train_rows, test_rows = sl.split(data, [0.9, 0.1], stratify=args.label)
@@ -73,7 +82,6 @@ def main() -> None:
         dist.all_reduce(counts)
         if dist.get_rank() == 0:
             print(f"epoch {epoch}: held-out accuracy {counts[0] / counts[1]:.3f}", flush=True)
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Running a script as a real torchrun job, on gloo and the loopback interface alone."""
 
+import gc
 import json
 import os
 import socket
@@ -58,5 +59,6 @@ def report(result):
     file = Path(os.environ[_REPORTS]) / f"report{os.environ['RANK']}.json"
     file.write_text(json.dumps(result))
     if dist.is_initialized():
+        gc.collect()  # a DDP model would keep the group's threads running into Python's exit
         dist.barrier()
         dist.destroy_process_group()
