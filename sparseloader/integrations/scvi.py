@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 
-from ..loading.labels import names_on_all_ranks, obs_column
+from ..loading.labels import names_on_all_ranks
 from ..loading.loader import SparseLoader
 from ..store.store import CSRStore
 
@@ -78,7 +78,7 @@ class SCVIDataModule(SparseDataModule):
         categorical = list(categorical_covariate_keys or ())
         continuous = list(continuous_covariate_keys or ())
         for key in filter(None, [size_factor_key, *continuous]):
-            obs_column(store, key)
+            store._obs.column(key)
         self.adata = _annotations(store, list(filter(None, [batch_key, labels_key, *categorical])))
         SCVI.setup_anndata(
             self.adata,
@@ -162,7 +162,7 @@ def _annotations(store: CSRStore, labels: list[str]) -> anndata.AnnData:
     obs, var = (frame.set_axis(frame.index.astype(str)).copy() for frame in (store.obs, store.var))
     shard = store._matrix.shard
     for name in labels:
-        column = obs_column(store, name)
+        column = store._obs.column(name)
         if shard:
             obs[name] = pd.Categorical(column, names_on_all_ranks(shard, column))
     # One stored zero, since `SCVI.load` takes a matrix with no entries for a minified one.

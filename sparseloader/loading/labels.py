@@ -75,7 +75,7 @@ def encode_annotations(
     matched = any(key in categories or name in categories for key, name in obs.items())
     arrays, found = {}, {}
     for key, name in obs.items():
-        column = obs_column(store, name)
+        column = store._obs.column(name)
         given = categories.get(key, categories.get(name))
         if given is None and _is_number(column):
             arrays[key] = _numbers(column)
@@ -90,15 +90,6 @@ def encode_annotations(
             raise KeyError(f"obsm has no array {name!r}. Available: {listing(store.obsm, 50)}")
         arrays[key] = store.obsm[name]
     return {key: _row_values(key, array, device) for key, array in arrays.items()}, found
-
-
-def obs_column(store: CSRStore, name: str) -> pd.Series:
-    column = store._obs.column(name)
-    if len(column) != len(store):
-        raise ValueError(
-            f"obs has {len(column):,} rows and the store {len(store):,}: use store.take()"
-        )
-    return column
 
 
 def encode_labels(

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from ..store.store import CSRStore
-from .labels import encode_labels, obs_column
+from .labels import encode_labels
 
 
 def sampling_weights(
@@ -21,7 +21,7 @@ def sampling_weights(
     if balance is not None:
         if not isinstance(balance, Hashable):
             raise TypeError(f"balance is the name of one obs column, not {type(balance).__name__}")
-        codes = encode_labels(obs_column(store, balance))[0][chosen].astype(np.int64) + 1
+        codes = encode_labels(store._obs.column(balance))[0][chosen].astype(np.int64) + 1
         result = 1 / np.bincount(codes)[codes]
         result[codes == 0] = 0  # a missing label is no class
         problem = f"balance={balance!r} needs labels, and all of these rows lack one"

@@ -11,7 +11,7 @@ import scipy.sparse as sp
 from ..store.annotations import Table
 from ..store.arguments import whole_number
 from ..store.store import CSRStore
-from .labels import encode_labels, names_on_all_ranks, obs_column
+from .labels import encode_labels, names_on_all_ranks
 from .permutation import derive_key, permute
 
 _REFINEMENTS = 4
@@ -88,7 +88,7 @@ def _codes(store: CSRStore, labels: Any, name: str, across_ranks: bool) -> tuple
     if labels is None:
         return np.zeros(len(store), np.int64), 1
     if isinstance(labels, str):
-        column = obs_column(store, labels)
+        column = store._obs.column(labels)
     else:
         column = Table.of("obs", {name: labels}, len(store)).column(name)
     shard = store._matrix.shard

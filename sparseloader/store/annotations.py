@@ -24,6 +24,7 @@ class Table:
         self, kind: str, source: pd.DataFrame | ReadTable, names: Sequence[str] = ()
     ) -> None:
         self.kind, self._source, self._names = kind, source, list(names)
+        self._length = len(source) if isinstance(source, pd.DataFrame) else None
 
     @classmethod
     def of(cls, kind: str, given: Any, length: int) -> Table:
@@ -47,8 +48,17 @@ class Table:
 
     @property
     def frame(self) -> pd.DataFrame:
+        """The whole table. Users may edit it, and it matches the matrix only by position."""
         if not isinstance(self._source, pd.DataFrame):
             self._source = self._source(None)
+            self._length = len(self._source)
+        if len(self._source) != self._length:
+            remedy = "take()" if self.kind == "obs" else "select_columns()"
+            raise ValueError(
+                f"{self.kind} was changed in place from {self._length:,} entries to "
+                f"{len(self._source):,}, and no longer matches the matrix. Assign a whole "
+                f"{self.kind} or load the store again, and filter with {remedy}."
+            )
         return self._source
 
     @property
@@ -64,17 +74,17 @@ class Table:
         if self.names.count(name) > 1:
             raise ValueError(f"{self.kind} has several columns named {name!r}")
         source = self._source
-        return (source if isinstance(source, pd.DataFrame) else source([name]))[name]
+        return (self.frame if isinstance(source, pd.DataFrame) else source([name]))[name]
 
     def copy(self) -> Table:
         twin = copy.copy(self)  # of the same class: a shard's table knows the whole's labels
         if isinstance(self._source, pd.DataFrame):
-            twin._source = self._source.copy()
+            twin._source = self.frame.copy()
         return twin
 
     def take(self, rows: np.ndarray) -> Table:
         if isinstance(self._source, pd.DataFrame):
-            return Table(self.kind, self._source.take(rows))
+            return Table(self.kind, self.frame.take(rows))
         return Table(self.kind, partial(_read_rows, self._source, rows), self._names)
 
 

@@ -219,6 +219,28 @@ def test_a_new_store_has_its_own_annotations_and_a_view_shares_them(store):
     assert (store.obs.iloc[0, 1], store.var.iloc[0, 0]) == (0, 0)
 
 
+@pytest.mark.parametrize(
+    ("kind", "use"),
+    [
+        ("var", lambda store, path: store.select_columns(["g1"])),
+        ("var", lambda store, path: store.save(path)),
+        ("obs", lambda store, path: store.take([0])),
+        ("obs", lambda store, path: store.save(path)),
+        ("obs", lambda store, path: sl.SparseLoader(store, obs=["kind"])),
+    ],
+)
+def test_annotations_shortened_in_place_are_refused(store, tmp_path, kind, use):
+    store.save(tmp_path / "whole")
+    for edited in (sl.load(tmp_path / "whole", device=store.device), store):
+        frame = getattr(edited, kind)
+        whole = frame.copy()
+        frame.drop(frame.index[0], inplace=True)
+        with pytest.raises(ValueError, match=f"{kind} was changed in place"):
+            use(edited, tmp_path / "out")
+        setattr(edited, kind, whole)
+        assert_holds(edited.take([0]).select_columns(["g1"]), DENSE[:1, 1:2])
+
+
 def test_a_repeated_name_is_ambiguous(store):
     store.var = store.var.set_axis(["twin", "twin", *NAMES[2:]])
     assert_holds(store.select_columns(["g4"]), DENSE[:, [4]])
