@@ -82,9 +82,14 @@ def encode_annotations(
             continue
         if categories and not matched:
             raise KeyError(f"categories names {listing(categories)}, and obs only {listing(obs)}")
-        if given is None and shard:
-            given = names_on_all_ranks(shard, column)
-        arrays[key], found[key] = encode_labels(column, given, rows)
+        agreed = names_on_all_ranks(shard, column) if given is None and shard else given
+        codes, names = encode_labels(column, agreed, rows)
+        # Numbers that pandas holds as objects are told by the names, on which all ranks agree.
+        if given is None and _are_numbers(names) and store._obs.stored_column(name).dtype == object:
+            numbers = pd.array(names).take(codes, allow_fill=True)
+            arrays[key] = _numbers(pd.Series(numbers, name=name))
+        else:
+            arrays[key], found[key] = codes, names
     for key, name in obsm.items():
         if name not in store.obsm:
             raise KeyError(f"obsm has no array {name!r}. Available: {listing(store.obsm, 50)}")
@@ -132,6 +137,11 @@ def names_on_all_ranks(shard: Shard, column: pd.Series) -> list[Any]:
 
 def _is_number(column: pd.Series) -> bool:
     return column.dtype.kind in "biuf"
+
+
+def _are_numbers(names: list[Any]) -> bool:
+    kinds = ("boolean", "integer", "floating", "mixed-integer-float")
+    return pd.api.types.infer_dtype(names) in kinds and pd.array(names).dtype.kind in "biuf"
 
 
 def _numbers(column: pd.Series) -> np.ndarray:

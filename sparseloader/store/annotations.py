@@ -66,7 +66,11 @@ class Table:
         return list(self._source.columns) if isinstance(self._source, pd.DataFrame) else self._names
 
     def column(self, name: str) -> pd.Series:
-        """One column, read alone if the table hasn't been."""
+        """One column to take labels or numbers from. A subclass may make labels categorical."""
+        return self.stored_column(name)
+
+    def stored_column(self, name: str) -> pd.Series:
+        """One column as it is, read alone if the table hasn't been."""
         if name not in self.names:
             raise KeyError(
                 f"{self.kind} has no column {name!r}. Available: {listing(self.names, 50)}"

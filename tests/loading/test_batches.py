@@ -152,6 +152,26 @@ def test_obs_of_every_type(device):
     }
 
 
+@pytest.mark.parametrize("shard", [None, (0, 2), (1, 2)])
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ([0.25, 7.5, None, 3], torch.tensor([0.25, 7.5, np.nan, 3])),
+        ([None, 2**60 + 1, np.nan, None], torch.tensor([-1, 2**60 + 1, -1, -1])),
+        ([True, None, True, True], torch.tensor([1, -1, 1, 1])),
+    ],
+)
+def test_numbers_held_as_objects_are_not_codes(tmp_path, device, shard, values, expected):
+    sl.convert(np.eye(4), tmp_path / "store", obs={"y": pd.Series(values, dtype=object)})
+    store = sl.load(tmp_path / "store", device=device, shard=shard)
+    loader = sl.SparseLoader(store, obs=["y"])
+    (batch,) = loader
+    torch.testing.assert_close(
+        batch["y"].cpu(), expected[store.row_ids], rtol=0, atol=0, equal_nan=True
+    )
+    assert loader.categories == {}
+
+
 def test_categories_carry_over_to_another_store(device):
     first = sl.load(np.eye(3), obs={"kind": ["a", "b", "c"]}, device=device)
     second = sl.load(np.eye(4), obs={"kind": ["c", None, "a", "new"]}, device=device)
