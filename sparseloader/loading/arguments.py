@@ -70,7 +70,7 @@ def choose_outputs(
             length = whole_number("max_length", max_length, 1)
             chosen[key] = matrix, Ranked.of(matrix, dtype, length)
         else:
-            chosen[key] = matrix, Dense(dtype) if output == "dense" else Sparse(dtype)
+            chosen[key] = matrix, Dense(dtype) if output == "dense" else Sparse.of(matrix, dtype)
     return chosen
 
 

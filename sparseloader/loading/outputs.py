@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Protocol
 
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..kernels.csr import Csr, accumulator_type, csr_tensor, widen
 from ..kernels.memory import Recycler, upload
+from ..store.builder import drop_zeros
 from ..store.matrix import Matrix
 from .staging import Staged
 
@@ -59,13 +60,26 @@ class Dense:
 @dataclass(frozen=True)
 class Sparse:
     dtype: torch.dtype
+    #: Whether a factor of zero cancels entries. Only then is a GPU asked how many are left.
+    cancels: bool
+
+    @classmethod
+    def of(cls, matrix: Matrix, dtype: torch.dtype) -> Sparse:
+        form = matrix.form
+        factors = (form.r, form.c, form.s, form.a)
+        return cls(dtype, any(f is not None and not bool(f.all()) for f in factors))
 
     def batches(self, staged: Staged, sizes: list[int], memory: Recycler) -> Iterator[Tensor]:
         csr, form = staged.read()
         values = staged.backend.values(csr, form, self.dtype, staged.matrix.real_type(self.dtype))
+        if self.cancels:
+            csr = drop_zeros(replace(csr, data=values))
+            values, offsets = csr.data, csr.indptr.cpu().numpy()
+        else:
+            offsets = staged.offsets
         # torch warns about its first CSR tensor only, and silencing that costs more than a batch.
         make = csr_tensor
-        for part in _parts(csr, values, staged.offsets, sizes):
+        for part in _parts(csr, values, offsets, sizes):
             indices, shape = widen(part.indices, torch.int64), (part.n_rows, part.n_columns)
             yield make(part.indptr, indices, part.data.clone(), shape)
             make = _csr_tensor

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import scipy.sparse as sp
 import torch
 
 import sparseloader as sl
@@ -29,6 +30,19 @@ def test_csr(backend, device):
         assert torch.equal(batch["counts"].to_dense().cpu(), dense[rows])
         for part in parts:
             part.zero_()  # the batches that follow don't notice
+
+
+@pytest.mark.parametrize("shape", [(37,), (103, 1)])
+def test_csr_holds_no_entry_that_a_factor_cancels(backend, device, shape):
+    store, dense = labelled(device=device)
+    factors = np.resize([2, 0, 1], shape)
+    for view, matrix in [(store, dense), (store.log1p(), dense.log1p())]:
+        for batch in sl.SparseLoader(view * factors, 9, shuffle=True, output="csr"):
+            x = batch["X"]
+            expected = sp.csr_array((matrix.numpy() * factors)[batch["index"].tolist()])
+            np.testing.assert_array_equal(x.crow_indices().cpu(), expected.indptr)
+            np.testing.assert_array_equal(x.col_indices().cpu(), expected.indices)
+            np.testing.assert_allclose(x.values().cpu(), expected.data, rtol=1e-6)
 
 
 @pytest.mark.parametrize("length", [1, 6, 900])
