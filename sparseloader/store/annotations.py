@@ -92,6 +92,16 @@ class Table:
         return Table(self.kind, partial(_read_rows, self._source, rows), self._names)
 
 
+def take_with_gaps(frame: pd.DataFrame, numbers: np.ndarray, names: pd.Index) -> pd.DataFrame:
+    """These rows under new names. -1 is a missing row; integers and booleans stay what they are."""
+    frame = frame.reset_index(drop=True)
+    if (numbers < 0).any():
+        for at, dtype in enumerate(frame.dtypes):
+            if isinstance(dtype, np.dtype) and dtype.kind in "iub":
+                frame.isetitem(at, pd.array(frame.iloc[:, at].to_numpy()))
+    return frame.reindex(numbers).set_axis(names)
+
+
 def _read_rows(read: ReadTable, rows: np.ndarray, names: Sequence[str] | None) -> pd.DataFrame:
     return read(names).take(rows)
 

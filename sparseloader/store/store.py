@@ -18,7 +18,7 @@ from ..errors import NotPlainError
 from ..kernels.csr import Csr
 from ..kernels.memory import Recycler
 from . import exports, steps
-from .annotations import Table
+from .annotations import Table, take_with_gaps
 from .capacity import format_bytes
 from .chain import Chain
 from .collate import GatheredRows
@@ -72,8 +72,7 @@ class CSRStore(Operators):
     def _then(self, step: steps.Step, result: Matrix | None = None) -> Self:
         obs, var = self._obs, self._var
         if isinstance(step, steps.SelectColumns):  # a new store, whose tables are its own
-            kept = self.var.reset_index(drop=True).reindex(step.columns)
-            obs, var = obs.copy(), Table("var", kept.set_axis(step.names))
+            obs, var = obs.copy(), Table("var", take_with_gaps(self.var, step.columns, step.names))
         chain = self._chain.then(self.var.index, step)
         return self._with(result or step(self._matrix), obs=obs, var=var, chain=chain)
 

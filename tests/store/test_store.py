@@ -206,6 +206,16 @@ def test_select_columns_by_name_and_mask(store):
     np.testing.assert_array_equal(as_numpy(padded[:]), np.c_[np.zeros(20), DENSE[:, 1] + 1])
 
 
+def test_var_keeps_its_types_beside_absent_columns(store, tmp_path):
+    anndata = pytest.importorskip("anndata")
+    store.var["flag"], store.var["length"] = True, 2**60 + 1
+    padded = store.select_columns(["new", "g1"], missing="zero")
+    padded.to_anndata().write_h5ad(tmp_path / "padded.h5ad")
+    var = anndata.read_h5ad(tmp_path / "padded.h5ad").var
+    assert var.to_dict("list") == {"length": [None, 2**60 + 1], "flag": [None, True]}
+    assert store.var.dtypes.tolist() == [np.int64, bool]
+
+
 def test_columns_with_no_order_are_refused(store):
     with pytest.raises(TypeError, match=r"list or array of names.*not set"):
         store.select_columns({"g1", "g2"})
