@@ -19,6 +19,7 @@ _KEYWORD = re.compile(
     r"\b(matrix|join|columns|missing|modality|genome|feature_types|transpose|n_columns)="
     r"(?:'(\w+)'|(?=[ :.]))"
 )
+_LIST_SUFFIXES = (".txt", ".tsv", ".csv", ".gz", ".bz2", ".xz")
 
 
 def convert(
@@ -96,7 +97,11 @@ def _column_names(given: str | None) -> list[str] | None:
 
     if given is None:
         return None
-    return [row[0] for row in table(Path(given))] if os.path.isfile(given) else given.split(",")
+    if os.path.isfile(given):
+        return [row[0] for row in table(Path(given))]
+    if given.lower().endswith(_LIST_SUFFIXES):  # --missing zero would make it an empty column
+        raise FileNotFoundError(f"--columns: there is no file {given}")
+    return given.split(",")
 
 
 @contextmanager

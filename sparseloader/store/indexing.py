@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import warnings
 from collections.abc import Iterable, Iterator, Set
 from typing import Any
 
@@ -130,6 +131,12 @@ def columns_by_name(wanted: pd.Index, names: pd.Index, missing: str) -> np.ndarr
         raise KeyError(
             f"no columns named {listing(wanted[found < 0])}. Available: {listing(names)}. "
             "select_columns(names, missing='zero') puts empty columns in their place."
+        )
+    if len(wanted) > 1 and (found < 0).all():
+        warnings.warn(
+            f"none of the names {listing(wanted, 3)} is among the columns, {listing(names, 3)}, so "
+            "every value is zero. Are they names of another kind, such as symbols for IDs?",
+            stacklevel=1,
         )
     return np.append(np.flatnonzero(~repeated), -1)[found]
 

@@ -36,6 +36,12 @@ def test_joins_and_prints_a_summary(tmp_path, capsys):
     assert "stored as packed" in capsys.readouterr().out
 
 
+def test_a_mistyped_file_of_columns_is_no_column(tmp_path):
+    source, out = write_h5ad(tmp_path / "a", X), tmp_path / "out"
+    assert "no file genes.txt" in run(source, out, "--columns", "genes.txt", "--missing", "zero")
+    assert not out.exists()
+
+
 def test_the_script_loads_and_compares(tmp_path, device):
     script = Path(__file__).parents[2] / "scripts" / "h5ad_to_gpu.py"
     command = [

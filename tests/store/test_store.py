@@ -216,6 +216,11 @@ def test_var_keeps_its_types_beside_absent_columns(store, tmp_path):
     assert store.var.dtypes.tolist() == [np.int64, bool]
 
 
+def test_a_vocabulary_that_matches_nothing_warns(store):
+    with pytest.warns(UserWarning, match="none of the names 'CD4', 'CD8A'"):
+        assert_holds(store.select_columns(["CD4", "CD8A"], missing="zero"), np.zeros((20, 2)))
+
+
 def test_columns_with_no_order_are_refused(store):
     with pytest.raises(TypeError, match=r"list or array of names.*not set"):
         store.select_columns({"g1", "g2"})
