@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,15 +45,23 @@ def keyed(names: Names | None, argument: str) -> dict[str, str]:
     """Batch keys, each with the name that it takes its values from."""
     if names is None:
         return {}
-    if isinstance(names, Mapping):
-        return dict(names)
     if not isinstance(names, Iterable):
         raise TypeError(
             f"{argument} must be a name, a list of names or a dict, not {type(names).__name__}"
         )
     if isinstance(names, Set):  # its order differs from one process to the next
         names = sorted(names, key=str)
-    return {name: name for name in ([names] if isinstance(names, str) else names)}
+    if isinstance(names, Mapping):
+        pairs = list(names.items())
+    else:
+        pairs = [(n, n) for n in ([names] if isinstance(names, str | pd.DataFrame) else names)]
+    for _, name in pairs:
+        if isinstance(name, Tensor) or not isinstance(name, Hashable):
+            raise TypeError(
+                f"a loader's {argument} takes names, not {type(name).__name__} values. Give "
+                f"those to the store first, as in load(matrix, {argument}={{'name': values}})."
+            )
+    return dict(pairs)
 
 
 def encode_annotations(
@@ -110,6 +118,8 @@ def encode_labels(
             f"categories for {column.name!r} must be a list of names in the order of their codes, "
             f"not {type(given).__name__}"
         )
+    if isinstance(given, Tensor):
+        given = given.tolist()
     names = pd.Index(list(given), dtype=object, tupleize_cols=False)
     if not names.is_unique:
         raise ValueError(

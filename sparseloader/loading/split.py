@@ -89,6 +89,11 @@ def _codes(store: CSRStore, labels: Any, name: str, across_ranks: bool) -> tuple
         return np.zeros(len(store), np.int64), 1
     if isinstance(labels, str):
         column = store._obs.column(labels)
+    elif np.shape(labels) != (len(store),):
+        raise ValueError(
+            f"{name} must name one column of obs or give one label for each of {len(store):,} "
+            f"rows, and this has shape {tuple(np.shape(labels))}"
+        )
     else:
         column = Table.of("obs", {name: labels}, len(store)).column(name)
     shard = store._matrix.shard

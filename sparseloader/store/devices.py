@@ -13,8 +13,9 @@ def resolve_device(device: DeviceLike) -> torch.device:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
-    except RuntimeError as error:
-        raise ValueError(f"{device!r} is not a device; use 'cpu', 'cuda' or 'cuda:N'") from error
+    except (RuntimeError, TypeError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"{device!r} is not a device; use 'cpu', 'cuda' or 'cuda:N'") from error
     if device.type == "cpu":
         return torch.device("cpu")
     if device.type == "cuda":

@@ -184,6 +184,13 @@ def test_categories_carry_over_to_another_store(device):
         sl.SparseLoader(second, **options)
 
 
+def test_categories_given_as_a_tensor(device):
+    store = sl.load(np.eye(3), obs={"y": [30, 10, 30]}, device=device)
+    loader = sl.SparseLoader(store, obs=["y"], categories={"y": torch.tensor([30, 20, 10])})
+    assert next(iter(loader))["y"].tolist() == [0, 2, 0]
+    assert repr(loader.categories) == "{'y': [30, 20, 10]}"
+
+
 def test_obsm(device):
     obsm = {
         "pca": np.arange(12.0).reshape(6, 2),
@@ -208,6 +215,9 @@ def test_obsm(device):
         ({"batch_size": 4, "min_batch_size": 5}, ValueError, "min_batch_size"),
         ({"seed": None}, TypeError, "seed"),
         ({"obs": ["nope"]}, KeyError, "'kind', 'number'"),
+        ({"obs": {"y": np.arange(103)}}, TypeError, "takes names"),
+        ({"obs": pd.DataFrame({"number": np.zeros(103)})}, TypeError, "takes names"),
+        ({"obsm": {"z": torch.ones(103, 2)}}, TypeError, "takes names"),
         ({"obsm": ["nope"]}, KeyError, "obsm"),
         ({"obs": {"index": "kind"}}, ValueError, "'index'"),
         ({"obs": "kind", "categories": {"typo": ["a"]}}, KeyError, "typo"),

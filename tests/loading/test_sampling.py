@@ -126,6 +126,7 @@ def test_few_uneven_groups_leave_no_part_empty(store, seed):
         ({"fractions": [1.5, -0.5]}, ValueError, "negative"),
         ({"fractions": [np.nan, 1]}, ValueError, "sum to 1"),
         ({"stratify": "nope"}, KeyError, "'kind'"),
+        ({"stratify": ["kind", "donor"]}, ValueError, "stratify must name one column"),
         ({"groups": [1, 2]}, ValueError, "6,000 rows"),
         ({"groups": "none"}, ValueError, "can't fill 2 parts"),
     ],

@@ -338,6 +338,8 @@ def test_to(store, device):
     for name in ("gpu", "cuda:99"):
         with pytest.raises(ValueError, match="cpu"):
             store.to(name)
+    with pytest.raises(TypeError, match="float16 is not a device"):
+        store.to(torch.float16)
 
 
 def test_copies_and_pickles(store):
