@@ -15,6 +15,7 @@ app = typer.Typer(
     help="Shuffled dense minibatches from a sparse matrix that stays on the GPU.",
     no_args_is_help=True,
     add_completion=False,
+    rich_markup_mode=None,  # in 80 columns, rich's tables cut long flags short
     pretty_exceptions_enable=False,
 )
 for _command in (convert.convert, info.info, verify.verify, bench.bench, doctor.doctor):

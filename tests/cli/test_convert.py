@@ -42,6 +42,14 @@ def test_a_mistyped_file_of_columns_is_no_column(tmp_path):
     assert not out.exists()
 
 
+def test_help_spells_out_every_flag(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    assert run("--help") == 0
+    text = capsys.readouterr().out
+    assert "--feature-types" in text
+    assert "…" not in text
+
+
 def test_the_script_loads_and_compares(tmp_path, device):
     script = Path(__file__).parents[2] / "scripts" / "h5ad_to_gpu.py"
     command = [
