@@ -61,6 +61,35 @@ def test_matrix_market_symmetries(symmetry, sign, dense, write):
     )
 
 
+@pytest.mark.parametrize(
+    ("field", "symmetry", "sign"),
+    [("real", "symmetric", 1), ("pattern", "symmetric", 1), ("integer", "skew-symmetric", -1)],
+)
+def test_a_symmetric_entry_may_be_on_either_side_but_not_on_both(field, symmetry, sign, write):
+    def listing(matrix):
+        text = market(sp.coo_array(matrix.astype(int)), field=field, symmetry="general")
+        return write(text.replace("general", symmetry))
+
+    lower = np.tril(X.toarray() > 0 if field == "pattern" else X.toarray(), -1).astype(int)
+    whole, even = lower + sign * lower.T, np.add.outer(range(37), range(37)) % 2 == 0
+    assert_holds(sl.load(listing(np.triu(whole))), whole)
+    mixed = np.where(even, lower, sign * lower.T)
+    assert_holds(sl.load(listing(mixed), transpose=True), whole.T)
+    with pytest.raises(sl.FormatError, match=r"file: .*one triangle.*'general'"):
+        sl.load(listing(whole))
+    mixed[30, 7] = mixed[7, 30] = 1
+    with pytest.raises(sl.FormatError, match=r"both \(31, 8\) and \(8, 31\)"):
+        sl.load(listing(mixed))
+
+
+def test_repeats_and_the_diagonal_under_a_symmetry(write):
+    body = "3 3 5\n1 1 7\n2 1 1\n2 1 2\n1 3 4\n1 3 1\n"
+    store = sl.load(write(BANNER.replace("general", "symmetric") + body))
+    assert_holds(store, [[7, 3, 5], [3, 0, 0], [5, 0, 0]])
+    with pytest.raises(sl.FormatError, match="value on its diagonal"):
+        sl.load(write(BANNER.replace("general", "skew-symmetric") + body))
+
+
 def test_matrix_market_numbers_as_other_programs_spell_them(write):
     body = "1 4 5\n1 1 1e+05\n% a comment\n1 2 +2\n1 2 1\n1 3 2.5D0\n1 4 -Inf\n"
     assert_holds(sl.load(write(BANNER + body)), [[1e5, 3, 2.5, -np.inf]])

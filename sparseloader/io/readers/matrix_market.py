@@ -10,7 +10,7 @@ import io
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from inspect import signature
 from pathlib import Path
 from typing import IO, Any
@@ -23,7 +23,7 @@ from ...kernels.csr import Csr
 from ..canonical import checked_shape
 from ..layouts import Dense
 from ..sorting import Entries, sorted_blocks
-from ..source import Part, Request, Source, numbered
+from ..source import Part, Request, Source, blaming, numbered
 from . import text
 
 _FIELDS = {
@@ -71,15 +71,15 @@ def read(path: Path, request: Request) -> Source:
         shape = checked_shape(header.shape[::-1] if request.transpose else header.shape)
 
     def blocks() -> Iterator[Csr]:
-        with text.opened(path) as file:
-            if _header(file) != header:
-                raise FormatError("the file changed while it was being read")
+        with blaming(path):
             if header.layout == "array":
-                dense = _dense(file, header)
+                dense = _dense(path, header)
                 yield from Dense(shape, dense.T if request.transpose else dense).blocks(None)
-            else:
-                pieces = _entries(file, header, request.transpose)
-                yield from sorted_blocks(pieces, shape, request.scratch)
+                return
+            pieces = _entries(path, header, request.scratch)
+            if request.transpose:
+                pieces = ((columns, rows, data) for rows, columns, data in pieces)
+            yield from sorted_blocks(pieces, shape, request.scratch)
 
     is_exact = header.layout == "coordinate" and header.symmetry == "general" and ratio == 1
     # A compressed file's claim can't be checked before it is read, so nothing is sized by it.
@@ -89,15 +89,8 @@ def read(path: Path, request: Request) -> Source:
 def parts(path: Path) -> list[Part]:
     with text.opened(path) as file:
         header = _header(file)
-    return [
-        Part(
-            {},
-            "coo" if header.layout == "coordinate" else "dense",
-            header.field,
-            (),
-            header.n_entries,
-        )
-    ]
+    stored_as = "coo" if header.layout == "coordinate" else "dense"
+    return [Part({}, stored_as, header.field, claimed=header.n_entries)]
 
 
 def _header(file: IO[str]) -> Header:
@@ -120,32 +113,81 @@ def _header(file: IO[str]) -> Header:
     n_rows, n_columns, *count = map(int, line.split())
     if symmetry != "general" and n_rows != n_columns:
         raise FormatError(f"it is {symmetry} but not square: {n_rows:,} x {n_columns:,}")
+    if (field, symmetry) == ("unsigned-integer", "skew-symmetric"):
+        raise FormatError("it is skew-symmetric, which unsigned integers can't be")
     triangle = n_rows * (n_rows + (-1 if symmetry == "skew-symmetric" else 1)) // 2
     n_entries = count[0] if count else n_rows * n_columns if symmetry == "general" else triangle
     return Header(layout, _FIELDS[field], symmetry, (n_rows, n_columns), n_entries, number + 1)
 
 
-def _entries(file: IO[str], header: Header, transpose: bool) -> Iterator[Entries]:
-    for line, chunk, count in _bodies(file, header):
-        matrix = _parse(header, line, chunk, f"{header.shape[0]} {header.shape[1]} {count}")
-        rows, columns = (matrix.col, matrix.row) if transpose else (matrix.row, matrix.col)
-        yield rows, columns, matrix.data
+def _entries(path: Path, header: Header, scratch: Path | None) -> Iterator[Entries]:
+    """The entries that the file lists, and those that its symmetry implies."""
+    has_lower = has_upper = False
+    is_skew = header.symmetry == "skew-symmetric"
+    for rows, columns, data in _listed(path, header):
+        yield rows, columns, data
+        if header.symmetry == "general":
+            continue
+        off = rows != columns
+        if is_skew and data[~off].any():
+            raise FormatError("it is declared skew-symmetric, and has a value on its diagonal")
+        has_lower |= bool((rows > columns).any())
+        has_upper |= bool((rows < columns).any())
+        yield columns[off], rows[off], -data[off] if is_skew else data[off]
+    if has_lower and has_upper:
+        _refuse_mirrored_pairs(path, header, scratch)
 
 
-def _dense(file: IO[str], header: Header) -> np.ndarray:
-    body = b"".join(chunk[:-1] for _, chunk, _ in _bodies(file, header)) + b"\n"
+def _refuse_mirrored_pairs(path: Path, header: Header, scratch: Path | None) -> None:
+    """An entry may be listed on either side of the diagonal. On both, it would count twice."""
+    # Fold the triangles together. A sum's low half counts lower entries, and its high half upper.
+    upper = np.int64(1 << 32)
+    folded = (
+        (np.maximum(rows, columns), np.minimum(rows, columns), np.where(rows < columns, upper, 1))
+        for rows, columns, _ in _listed(path, header)
+    )
+    top = 0
+    for block in sorted_blocks(folded, header.shape, scratch):
+        sums = block.data.numpy().astype(np.int64)
+        for at in np.flatnonzero((sums > upper) & (sums % upper > 0))[:1]:
+            row = top + int(np.searchsorted(block.indptr.numpy(), at, side="right"))
+            column = int(block.indices.numpy()[at]) + 1
+            raise FormatError(
+                f"it is declared {header.symmetry}, so it must list only one triangle, and it has "
+                f"both ({row}, {column}) and ({column}, {row}). If it lists the whole matrix, "
+                f"change {header.symmetry!r} to 'general' in its first line."
+            )
+        top += block.n_rows
+
+
+def _listed(path: Path, header: Header) -> Iterator[Entries]:
+    as_listed = replace(header, symmetry="general")
+    for line, chunk, count in _bodies(path, header):
+        matrix = _parse(as_listed, line, chunk, f"{header.shape[0]} {header.shape[1]} {count}")
+        yield matrix.row, matrix.col, matrix.data
+
+
+def _dense(path: Path, header: Header) -> np.ndarray:
+    body = b"".join(chunk[:-1] for _, chunk, _ in _bodies(path, header)) + b"\n"
     if not header.n_entries:
         return np.zeros(header.shape)
     return np.asarray(_parse(header, header.first_line, body, "{} {}".format(*header.shape)))
 
 
-def _bodies(file: IO[str], header: Header) -> Iterator[tuple[int, bytes, int]]:
+def _chunks(path: Path, header: Header) -> Iterator[tuple[int, bytes]]:
+    with text.opened(path) as file:
+        if _header(file) != header:
+            raise FormatError("the file changed while it was being read")
+        yield from text.chunks(file, header.first_line)
+
+
+def _bodies(path: Path, header: Header) -> Iterator[tuple[int, bytes, int]]:
     """Chunks of well-formed entries, each with its first line's number and its count of entries.
 
     scipy ignores whatever follows a number, and so would read ``1,5`` as 1.
     """
     total = 0
-    for line, chunk in text.chunks(file, header.first_line):
+    for line, chunk in _chunks(path, header):
         if b"%" in chunk:
             chunk = re.sub(rb"%[^\n]*", b"", chunk)
         count = _count_entries(chunk, line, header)
