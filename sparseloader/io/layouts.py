@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
@@ -24,8 +23,6 @@ BLOCK_NNZ = 1 << 20
 #: A band of a dense array's chunks is read whole up to this size, and past it tile by tile.
 BAND_BYTES = 1 << 26
 _MAX_CHUNK_NNZ = 1 << 21
-# Fewer zeros than this fill a chunk by chance.
-_SUSPECT_ZEROS = 16
 
 
 @dataclass(frozen=True)
@@ -37,8 +34,6 @@ class Compressed:
     indptr: Array
     indices: Array
     data: Array
-    #: Whether a lost chunk reads as zeros, as it does in zarr.
-    hides_gaps: bool = False
 
     def __post_init__(self) -> None:
         check_value_type(self.data.dtype)
@@ -58,8 +53,6 @@ class Compressed:
 
     def blocks(self, scratch: Path | None) -> Iterator[Csr]:
         offsets = checked_indptr(self.indptr[:], self.stored)
-        if self.hides_gaps:
-            self._check_first_offsets(offsets)
         for start in range(offsets[-1], self.stored, BLOCK_NNZ):  # padding is harmless
             if self.data[start : start + BLOCK_NNZ].any():
                 raise FormatError(
@@ -70,23 +63,15 @@ class Compressed:
         def rows(span: tuple[int, int]) -> Csr:
             bounds = offsets[span[0] : span[1] + 1]
             entries = slice(int(bounds[0]), int(bounds[-1]))
-            return canonical(
-                bounds - bounds[0],
-                self._indices(entries, offsets),
-                self._data(entries),
-                self.shape[1],
-            )
+            indices, data = self.indices[entries], self.data[entries]
+            return canonical(bounds - bounds[0], indices, data, self.shape[1])
 
         def columns(start: int) -> Entries:
             stop = min(start + step, int(offsets[-1]))
             first, last = np.searchsorted(offsets, [start, stop], side="right") - 1
             lengths = np.diff(offsets[first : last + 2].clip(start, stop))
             numbers = np.arange(first, first + len(lengths), dtype=np.int32)
-            return (
-                self._indices(slice(start, stop), offsets),
-                np.repeat(numbers, lengths),
-                self._data(slice(start, stop)),
-            )
+            return self.indices[start:stop], np.repeat(numbers, lengths), self.data[start:stop]
 
         # A chunk that two blocks share is decoded twice, so blocks span several.
         chunk = max(_chunks(self.indices)[0], _chunks(self.data)[0])
@@ -97,44 +82,6 @@ class Compressed:
             step = chunk * max(1, BLOCK_NNZ // chunk)
             pieces = map_ahead(columns, range(0, offsets[-1], step), 64 * step)
             yield from sorted_blocks(pieces, self.shape, scratch)
-
-    def _check_first_offsets(self, offsets: np.ndarray) -> None:
-        """Only its first chunks can be lost without `indptr` falling. Their lines then merge."""
-        zeros = int(np.searchsorted(offsets, 0, side="right"))
-        if _SUSPECT_ZEROS <= zeros < len(offsets) and zeros % _chunks(self.indptr)[0] == 0:
-            line = self.indices[: min(int(offsets[zeros]), BLOCK_NNZ)]
-            if len(np.unique(line)) < len(line):
-                raise FormatError("the chunk of its indptr at 0 is missing. Copy it all again.")
-
-    def _data(self, entries: slice) -> np.ndarray:
-        data, chunk = self.data[entries], _chunks(self.data)[0]
-        corners = range(-(entries.start % chunk), len(data), chunk)
-        for corner in corners if self.hides_gaps else ():
-            part, start = data[max(corner, 0) : corner + chunk], entries.start + corner
-            if len(part) and not part[0] and not part.any():
-                whole = part if len(part) == chunk else self.data[start : start + chunk]
-                if len(whole) >= _SUSPECT_ZEROS and not whole.any():
-                    warnings.warn(
-                        f"{self.data.store_path}: a whole chunk of values is zero. zarr reads a "
-                        "lost chunk that way, so unless zeros were stored, copy it all again.",
-                        stacklevel=1,
-                    )
-                    break
-        return data
-
-    def _indices(self, entries: slice, offsets: np.ndarray) -> np.ndarray:
-        indices, chunk = self.indices[entries], _chunks(self.indices)[0]
-        corners = range(entries.start - entries.start % chunk, entries.stop, chunk)
-        for corner in corners if self.hides_gaps else ():
-            start, stop = max(corner, entries.start), min(corner + chunk, entries.stop)
-            if not indices[start - entries.start : stop - entries.start].any():
-                # Zeros can be real, but not several times over in each row.
-                first, last = np.searchsorted(offsets, [start, stop], side="right")
-                if stop - start > 2 * (last - first + 1):
-                    raise FormatError(
-                        f"the chunk of its indices at {corner:,} is missing. Copy it all again."
-                    )
-        return indices
 
 
 @dataclass(frozen=True)

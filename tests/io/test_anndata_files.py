@@ -281,8 +281,64 @@ def test_lost_zarr_offsets_and_values_are_noticed(layout, tmp_path):
     with pytest.raises(sl.FormatError, match="indptr at 0 is missing"):
         sl.load(tmp_path / "offsets")
     (write("values", X) / "X/data/c/2").unlink()
-    with pytest.warns(UserWarning, match="X/data: a whole chunk of values is zero"):
-        assert sl.load(tmp_path / "values").nnz == X.nnz - 16
+    with pytest.raises(sl.FormatError, match=r"values: .*X/data at 32 is missing.*read_zarr"):
+        sl.load(tmp_path / "values")
+    (write("later", X) / "X/indptr/c/1").unlink()
+    with pytest.raises(sl.FormatError, match="indptr at 16 is missing"):
+        sl.load(tmp_path / "later")
+
+
+def write_zarr(path, matrix, version=3, **storage):
+    root = pytest.importorskip("zarr").open_group(path, mode="w", zarr_format=version)
+    group = root.create_group("X", attributes={"shape": matrix.shape})
+    for key in ("indptr", "indices", "data"):
+        group.create_array(key, data=getattr(matrix, key), **storage)
+    return root
+
+
+@pytest.mark.parametrize(
+    ("version", "storage", "chunk"),
+    [
+        (2, {"chunks": (32,)}, "1"),
+        (2, {"chunks": (32,), "fill_value": None}, "1"),
+        (3, {"chunks": (32,), "fill_value": 7}, "c/1"),
+        (3, {"chunks": (8,), "shards": (32,)}, "c/1"),
+    ],
+)
+def test_lost_zarr_values_in_each_kind_of_store(version, storage, chunk, tmp_path):
+    write_zarr(tmp_path / "a", X, version, **storage)
+    assert_holds(sl.load(tmp_path / "a"), X)
+    (tmp_path / "a/X/data" / chunk).unlink()
+    for path in (tmp_path / "a", shutil.make_archive(tmp_path / "b", "zip", tmp_path, "a")):
+        with pytest.raises(sl.FormatError, match="X/data at 32 is missing"):
+            sl.load(path)
+
+
+@pytest.mark.parametrize("lost", ["var/_index", "obs/_index/values", "obs/kind/categories"])
+def test_lost_zarr_names(lost, tmp_path):
+    anndata, root = pytest.importorskip("anndata"), write_zarr(tmp_path / "a", X[:3], 2)
+    obs = pd.DataFrame({"kind": pd.Categorical(list("aba")), "blank": pd.Categorical([""] * 3)})
+    anndata.io.write_elem(root, "obs", obs)
+    anndata.io.write_elem(root, "var", pd.DataFrame(index=[f"g{j}" for j in range(37)]))
+    with anndata.settings.override(allow_write_nullable_strings=True):
+        anndata.io.write_elem(root["obs"], "_index", pd.array(list("xyz"), "string"))
+    assert sl.load(tmp_path / "a").obs.to_dict("list") == obs.to_dict("list")
+    (tmp_path / "a" / lost / "0").unlink()
+    with pytest.raises(sl.FormatError, match=f"{lost} at 0 is missing"):
+        sl.load(tmp_path / "a")
+
+
+def test_zeros_that_a_zarr_store_vouches_for(tmp_path):
+    matrix = X.copy()
+    matrix.data[32:64] = 0
+    write_zarr(tmp_path / "written", matrix, chunks=(32,), config={"write_empty_chunks": True})
+    write_zarr(tmp_path / "sharded", matrix, chunks=(32,), shards=(128,))
+    for name in ("written", "sharded"):
+        assert_holds(sl.load(tmp_path / name), matrix)
+    matrix.data[-2:] = 0
+    write_zarr(tmp_path / "tail", matrix, chunks=(X.nnz - 2,))
+    with pytest.warns(UserWarning, match="its 2 values are read as zeros"):
+        assert_holds(sl.load(tmp_path / "tail"), matrix)
 
 
 def test_a_broken_link_to_another_matrix_does_not_block_x(path):

@@ -14,7 +14,7 @@ import pandas as pd
 
 from ...errors import FormatError
 from ..canonical import integers
-from . import nodes
+from . import nodes, zarr_chunks
 
 _NULLABLE = {"b": pd.arrays.BooleanArray, "f": pd.arrays.FloatingArray}
 
@@ -34,11 +34,18 @@ def read_frame(node: Any, uns: Any = None) -> pd.DataFrame:
     index = None
     if index_key is not None:
         label = None if index_key == "_index" else index_key
-        index = pd.Index(_column(node, index_key, gaps=False), name=label, tupleize_cols=False)
+        index = pd.Index(_names(node, index_key), name=label, tupleize_cols=False)
     length = None if index is None else len(index)
     columns = [_column(node, name, length, gaps=index is not None) for name in names]
     frame = pd.DataFrame(dict(enumerate(columns)), index=index)
     return frame.set_axis(pd.Index(names), axis="columns")
+
+
+def _names(group: Any, key: str) -> Any:
+    """An index, or a list of categories."""
+    names, node = _column(group, key, gaps=False), group[key]
+    zarr_chunks.check_names(node.get("values") if nodes.is_group(node) else node)
+    return names
 
 
 def _column(frame: Any, name: str, length: int | None = None, *, gaps: bool) -> Any:
@@ -48,10 +55,7 @@ def _column(frame: Any, name: str, length: int | None = None, *, gaps: bool) -> 
             raise FormatError(f"{node.name!r} has shape {node.shape}, for {length:,} names")
         column = _array_column(frame, name, nodes.values(node, gaps=gaps))
     elif "codes" in node and "categories" in node:
-        codes, categories = (
-            nodes.values(node["codes"], gaps=gaps),
-            _column(node, "categories", gaps=False),
-        )
+        codes, categories = nodes.values(node["codes"], gaps=gaps), _names(node, "categories")
         column = _categorical(node.name, codes, categories, nodes.scalar(node, "ordered"))
     elif "values" in node and "levels" in node:  # SeuratDisk's factors, which count from 1
         codes = nodes.values(node["values"]).astype(np.int64) - 1
@@ -77,6 +81,7 @@ def _array_column(frame: Any, name: str, array: np.ndarray) -> Any:
             array = array.astype(np.int64) - 1  # and some count from 1
     else:
         return array
+    zarr_chunks.check_names(labels)
     return _categorical(name, array, nodes.values(labels), nodes.scalar(labels, "ordered"))
 
 

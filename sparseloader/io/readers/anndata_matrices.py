@@ -9,7 +9,7 @@ from ...store.indexing import listing
 from ..canonical import checked_shape
 from ..layouts import Compressed, Dense, Stored
 from ..source import choose
-from . import nodes
+from . import nodes, zarr_chunks
 
 
 def matrix_paths(root: Any) -> dict[str, str]:
@@ -73,4 +73,6 @@ def stored_matrix(node: Any, shape: tuple[int, int] | None = None) -> Stored:
         if shape[0] == shape[1]:
             raise FormatError(f"{node.name!r} is square and doesn't say whether it is CSR or CSC")
         layout = "csc" if indptr.shape == (shape[1] + 1,) else "csr"
-    return Compressed(layout[:3], shape, indptr, indices, data, not nodes.is_hdf5(node))
+    matrix = Compressed(layout[:3], shape, indptr, indices, data)
+    zarr_chunks.check_matrix(matrix)
+    return matrix
