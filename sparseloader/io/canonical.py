@@ -15,7 +15,7 @@ import torch
 from ..errors import FormatError
 from ..kernels.csr import Csr
 
-MAX_COLUMNS = 2**31 - 1
+MAX_ROWS, MAX_COLUMNS = 2**53, 2**31 - 1
 _SMALL_INTEGERS = (np.uint8, np.int8, np.uint16, np.int16, np.int32, np.uint32)
 _OVERFLOW = (
     "The likely cause is a 32-bit overflow in the program that wrote it: "
@@ -30,8 +30,9 @@ def checked_shape(shape: Any) -> tuple[int, int]:
     ):
         raise FormatError(f"the matrix must be 2-D, and its shape is given as {tuple(sides)}")
     n_rows, n_columns = map(int, sides)
-    if n_columns > MAX_COLUMNS:
-        raise FormatError(f"it claims {n_columns:,} columns, and a store holds {MAX_COLUMNS:,}")
+    for n, most, what in ((n_rows, MAX_ROWS, "rows"), (n_columns, MAX_COLUMNS, "columns")):
+        if n > most:
+            raise FormatError(f"it claims {n:,} {what}, and a store holds {most:,}")
     return n_rows, n_columns
 
 

@@ -20,12 +20,17 @@ from ..store.indexing import listing
 
 # These say something about the machine, and nothing about the file's content.
 _SYSTEM_ERRORS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EMFILE, errno.ENOMEM}
+_BYTES_A_ROW = 24
 
 
 class ChoiceError(FormatError, KeyError):
     """A file lacks the part that was asked for: a bad file to some callers, a bad key to others."""
 
     __str__ = FormatError.__str__  # KeyError would quote the message
+
+
+class ClaimError(FormatError, MemoryError):
+    """A size that memory can't hold, and that nothing but a header vouches for."""
 
 
 @dataclass(frozen=True)
@@ -78,11 +83,23 @@ def numbered(name: str, shape: tuple[int, int], blocks: Any, stored: int | None)
     return Source(name, shape, blocks, stored, *tables)
 
 
+def require_claim(n_bytes: int, claim: str) -> None:
+    """Refuse a header's `claim` that the file's content doesn't back, unless it fits the host."""
+    try:
+        require(n_bytes, torch.device("cpu"), f"{claim}, which", "Is its shape stated correctly?")
+    except MemoryError as error:
+        raise ClaimError(str(error)) from None
+
+
 def require_rows(*sources: Source) -> None:
     """Refuse more rows than the host can index. Empty rows take no room in some formats."""
-    n_rows, advice = sum(source.shape[0] for source in sources), "Is its shape stated correctly?"
+    for source in sources:
+        if source.shape[0] > (source.stored or 0):
+            claim = f"{source.name}: it claims {source.shape[0]:,} rows"
+            require_claim(_BYTES_A_ROW * source.shape[0], claim)
+    n_rows = sum(source.shape[0] for source in sources)
     what = f"{sources[0].name}: indexing {n_rows:,} rows"
-    require(24 * n_rows, torch.device("cpu"), what, advice)
+    require(_BYTES_A_ROW * n_rows, torch.device("cpu"), what, "Use a machine with more memory.")
 
 
 def choose(what: str, wanted: Any, available: Iterable[Any]) -> None:

@@ -216,6 +216,24 @@ def test_malformed_files_are_refused(name, values, options, cause, path):
     h5py.File(path, "r+").close()  # no handle was left open
 
 
+@pytest.mark.parametrize(
+    ("name", "shape", "cause"),
+    [
+        ("X", (10**12, 37), "claims 1,000,000,000,000 rows"),
+        ("obsm/a", (10**12, 2), "for 60 rows"),
+        ("obsm/a", (60, 10**12), "claims shape"),
+        ("var/a/codes", (10**12, 1), "for 37 names"),
+    ],
+)
+def test_absurd_shapes_of_unwritten_arrays(name, shape, cause, path):
+    with h5py.File(path, "r+") as file:
+        del file["obs"], file["var"].attrs["column-order"]
+        file.pop(name, None)
+        file.create_dataset(name, shape, "i1", chunks=(9, 1))
+    with pytest.raises(sl.FormatError, match=f"{path.name}: .*{cause}"):
+        sl.load(path, obsm=["a"] if name == "obsm/a" else None)
+
+
 def test_a_zarr_header_that_claims_too_much(tmp_path):
     group = pytest.importorskip("zarr").open_group(tmp_path / "a", mode="w").create_group("X")
     group.attrs.update({"encoding-type": "csr_matrix", "shape": [10**12, 5]})

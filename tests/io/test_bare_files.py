@@ -102,6 +102,9 @@ def test_matrix_market_numbers_as_other_programs_spell_them(write):
         ("2 2 1\n1 1 1\n2 2 2\n", "more entries than the 1"),
         ("2 2 3\n1 1 1\n", "only 1"),
         ("2 2 999999999999\n1 1 1\n", "claims 999,999,999,999 entries"),
+        ("1000000000000 2 1\n1 1 1\n", "claims 1,000,000,000,000 rows"),
+        (f"{2**63} 2 1\n1 1 1\n", "claims 9,223,.* rows"),
+        (f"{10**30} 2 1\n1 1 1\n", "claims 1,000,.* rows"),
         ("2 99999999999 1\n1 1 1\n", "99,999,999,999 columns"),
         ("2 2 2\n1 1 1\n1 2 1,5\n", "line 4 is '1 2 1,5'"),
         ("2 2 1\n1 2 1 000\n", "line 3"),
@@ -116,6 +119,15 @@ def test_matrix_market_numbers_as_other_programs_spell_them(write):
 def test_malformed_matrix_market(body, cause, write):
     with pytest.raises(sl.FormatError, match=f"file: .*{cause}"):
         sl.load(write(BANNER + body))
+
+
+def test_absurd_rows_are_blamed_on_their_own_file(write, tmp_path):
+    empty_rows = write(f"{BANNER}9000 37 0\n")
+    assert sl.load(empty_rows).shape == (9000, 37)
+    sp.save_npz(path := tmp_path / "a.npz", sp.coo_array((10**12, 37)))
+    for source in (path, [empty_rows, path]):
+        with pytest.raises(sl.FormatError, match=r"a\.npz: it claims 1,000,000,000,000 rows"):
+            sl.convert(source, tmp_path / "out")
 
 
 def test_a_cut_gzip_file(write):

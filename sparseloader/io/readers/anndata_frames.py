@@ -16,6 +16,7 @@ from ...errors import FormatError
 from ..canonical import integers
 from . import nodes, zarr_chunks
 
+_PER_ROW = ("codes", "values", "mask")
 _NULLABLE = {"b": pd.arrays.BooleanArray, "f": pd.arrays.FloatingArray}
 
 
@@ -50,9 +51,10 @@ def _names(group: Any, key: str) -> Any:
 
 def _column(frame: Any, name: str, length: int | None = None, *, gaps: bool) -> Any:
     node = nodes.child(frame, name)
+    parts = [node[key] for key in _PER_ROW if key in node] if nodes.is_group(node) else [node]
+    for part in parts:
+        nodes.check_length(part, length)
     if not nodes.is_group(node):
-        if length is not None and (node.shape or (1,))[0] != length:
-            raise FormatError(f"{node.name!r} has shape {node.shape}, for {length:,} names")
         column = _array_column(frame, name, nodes.values(node, gaps=gaps))
     elif "codes" in node and "categories" in node:
         codes, categories = nodes.values(node["codes"], gaps=gaps), _names(node, "categories")

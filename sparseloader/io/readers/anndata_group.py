@@ -45,7 +45,7 @@ def read(opened: Opener, path: Path, request: Request) -> Source:
         tables = _table("obs", obs, shape, 0), _table("var", var, shape, 1)
         for name in request.obsm or ():
             choose("obsm array", name, _obsm_names(root))
-        arrays = {name: _obsm_array(root["obsm"], name) for name in request.obsm or ()}
+        arrays = {name: _obsm_array(root["obsm"], name, shape[0]) for name in request.obsm or ()}
         try:
             obsm = per_row_arrays(arrays, shape[0])
         except ValueError as error:
@@ -122,10 +122,13 @@ def _obsm_names(root: Any) -> list[str]:
     )
 
 
-def _obsm_array(obsm: Any, name: str) -> np.ndarray:
+def _obsm_array(obsm: Any, name: str, n_rows: int) -> np.ndarray:
     if not nodes.is_group(obsm):
         return nodes.values(obsm)[name]
     node = obsm[name]
-    if not nodes.is_group(node):
-        return nodes.values(node, gaps=True)
-    return dense_copy(stored_matrix(node)) if "indptr" in node else frame_values(read_frame(node))
+    if nodes.is_group(node) and "indptr" not in node:
+        return frame_values(read_frame(node))
+    array = stored_matrix(node) if nodes.is_group(node) else node
+    if array.shape[:1] != (n_rows,):
+        raise FormatError(f"obsm[{name!r}] has shape {array.shape}, for {n_rows:,} rows")
+    return dense_copy(array) if nodes.is_group(node) else nodes.values(node, gaps=True)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import FormatError
+from ..source import require_claim
 from . import hdf5
 
 # No codec shrinks real offsets, indices or names this much.
@@ -55,6 +56,12 @@ def text(value: Any) -> Any:
         return value.decode("latin-1")
 
 
+def check_length(node: Any, length: int | None) -> None:
+    """Refuse an array of another length than its row names, before anything is read."""
+    if length is not None and not is_group(node) and (node.shape or (1,))[0] != length:
+        raise FormatError(f"{node.name!r} has shape {node.shape}, for {length:,} names")
+
+
 def sliceable(node: Any, *, gaps: bool = False) -> Any:
     """An array to slice, if the file holds what its header claims. See `hdf5.readable`."""
     if is_group(node):
@@ -75,6 +82,9 @@ def sliceable(node: Any, *, gaps: bool = False) -> Any:
 def values(node: Any, *, gaps: bool = False) -> np.ndarray:
     """A whole array, at least 1-D, in native byte order and with strings as `str` objects."""
     array = sliceable(node, gaps=gaps)
+    if gaps:
+        n_bytes = math.prod(node.shape or ()) * node.dtype.itemsize
+        require_claim(n_bytes, f"{node.name!r} claims shape {node.shape}")
     return decoded(np.atleast_1d(array[:] if array.shape else array[()]))
 
 
