@@ -127,6 +127,87 @@ def test_columns_of_other_writers(tmp_path):
     }
 
 
+def test_missing_values_and_factors_of_r(tmp_path):
+    path, na = write_h5ad(tmp_path / "a.h5ad", X[:3, :2]), -(2**31)
+    factor = h5py.enum_dtype({"low": 1, "high": 2}, "u1")
+    with h5py.File(path, "r+") as file:
+        obs = file["obs"]
+        del obs.attrs["column-order"], file["var"]
+        obs["count"], obs["whole"] = np.array([5, na, 0], ">i4"), np.array([1, na + 1, 3], "i4")
+        obs["wide"], obs["factor"] = np.array([1, na, 3], "i8"), np.array([2, 1, 0], factor)
+        obs["logical"] = np.array([1, -128, 0], "i1")
+        obs["logical"].attrs["storage.mode"] = np.array([b"logical"])
+        obs["text"] = obs["gene"] = [b"a", b"NA", b""]
+        obs["text"].attrs["as.na"] = [1]
+        fields = [("index", "S1"), ("n", "i4"), ("kind", factor)]
+        file["var"] = np.array([(b"g", na, 2), (b"h", 4, 1)], fields)
+        write_frame(file, "obsm/frame", list("abc"), n=obs["count"][:])
+    for source in (path, sl.convert(path, tmp_path / "out", obsm="frame")):
+        store = sl.load(source, obsm="frame")
+        obs = store.obs.astype(object)
+        assert obs.where(obs.notna(), None).to_dict("list") == {
+            "count": [5, None, 0],
+            "whole": [1, na + 1, 3],
+            "wide": [1, na, 3],
+            "factor": ["high", "low", None],
+            "logical": [True, None, False],
+            "text": ["a", None, ""],
+            "gene": ["a", "NA", ""],
+        }
+        assert (store.obs["count"].dtype, store.obs["whole"].dtype) == ("Int32", "int32")
+        assert store.var.to_dict("list") == {"n": [None, 4], "kind": ["high", "low"]}
+        np.testing.assert_array_equal(store.obsm["frame"], [[5], [np.nan], [0]])
+
+
+@pytest.mark.parametrize(
+    ("arrays", "encoding"),
+    [
+        (["odd/ticks"], "datetime"),
+        (["odd/values", "odd/mask"], "datetime"),
+        (["odd"], "datetime"),
+        (["odd/a"], "dict"),
+        (["odd/a"], None),
+        ([], None),
+    ],
+)
+@pytest.mark.parametrize("frame", ["obs", "var", "obsm/frame"])
+def test_a_column_of_unknown_encoding_is_left_out(frame, arrays, encoding, tmp_path):
+    pytest.importorskip("anndata")
+    path = write_h5ad(tmp_path / "a.h5ad", X[:2, :2])
+    with h5py.File(path, "r+") as file:
+        file.pop(frame, None)
+        write_frame(file, frame, ["a", "b"], before=[1, 2], odd=np.zeros(2, "i4,f4"), then=[3, 4])
+        if arrays:
+            del file[frame]["odd"]
+        for name in arrays:
+            file[frame][name] = [0, 1]
+        if encoding:
+            file[frame]["odd"].attrs.update(
+                {"encoding-type": encoding, "encoding-version": "0.1.0"}
+            )
+    if frame == "obsm/frame":  # where the later columns would shift
+        with pytest.raises(sl.FormatError, match="frame/odd"):
+            sl.load(path, obsm="frame")
+        return
+    with pytest.warns(UserWarning, match=f"a.h5ad: '/{frame}/odd' .*left out"):
+        store = sl.load(path)
+    assert_holds(store, X[:2, :2])
+    assert getattr(store, frame).to_dict("list") == {"before": [1, 2], "then": [3, 4]}
+    with h5py.File(path, "r+") as file:
+        file[frame].attrs["_index"] = "odd"
+    with pytest.raises(sl.FormatError, match=f"{frame}/odd"):
+        sl.load(path)
+
+
+def test_a_damaged_column_is_not_left_out(path):
+    with h5py.File(path, "r+") as file:
+        del file["obs"].attrs["column-order"]
+        file["obs/kind/codes"] = np.zeros(60, "i1")
+        file["obs/kind"].attrs["encoding-type"] = "categorical"
+    with pytest.raises(sl.FormatError, match=r"obs/kind.*has only 'codes'"):
+        sl.load(path)
+
+
 def test_anndata_0_5(tmp_path):
     with h5py.File(tmp_path / "a.h5ad", "w") as file:
         file["X"] = X[:2, :3].toarray()

@@ -7,23 +7,37 @@ them and takes a second to import. Every other encoding goes to anndata's own el
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ...errors import FormatError
+from ...store.indexing import listing
 from ..canonical import integers
 from . import nodes, zarr_chunks
 
 _PER_ROW = ("codes", "values", "mask")
 _NULLABLE = {"b": pd.arrays.BooleanArray, "f": pd.arrays.FloatingArray}
+# How the names of the encodings that are read here start.
+_READ_HERE = ("array", "string", "scalar", "numeric-scalar", "categorical", "nullable")
+_R_INTEGER_NA, _R_LOGICAL_NA = -(2**31), -128
 
 
-def read_frame(node: Any, uns: Any = None) -> pd.DataFrame:
-    """A data frame. `uns` is where the oldest files keep their categories."""
+class EncodingError(FormatError):
+    """A column is of a kind that neither this reader nor anndata makes a column of."""
+
+
+def read_frame(
+    node: Any, uns: Any = None, leave_out: Callable[[EncodingError], None] | None = None
+) -> pd.DataFrame:
+    """A data frame. `uns` is where the oldest files keep their categories.
+
+    A column of unknown encoding is an error, or with `leave_out` is reported there and skipped.
+    """
     if not nodes.is_group(node):
-        return _from_records(nodes.values(node), uns)
+        return _from_records(node, uns)
     index_key = nodes.scalar(node, "_index") or next(
         (key for key in ("_index", "index") if key in node), None
     )
@@ -37,9 +51,17 @@ def read_frame(node: Any, uns: Any = None) -> pd.DataFrame:
         label = None if index_key == "_index" else index_key
         index = pd.Index(_names(node, index_key), name=label, tupleize_cols=False)
     length = None if index is None else len(index)
-    columns = [_column(node, name, length, gaps=index is not None) for name in names]
+    kept, columns = [], []
+    for name in names:
+        try:
+            columns.append(_column(node, name, length, gaps=index is not None))
+            kept.append(name)
+        except EncodingError as error:
+            if leave_out is None:
+                raise
+            leave_out(error)
     frame = pd.DataFrame(dict(enumerate(columns)), index=index)
-    return frame.set_axis(pd.Index(names), axis="columns")
+    return frame.set_axis(pd.Index(kept), axis="columns")
 
 
 def _names(group: Any, key: str) -> Any:
@@ -51,30 +73,43 @@ def _names(group: Any, key: str) -> Any:
 
 def _column(frame: Any, name: str, length: int | None = None, *, gaps: bool) -> Any:
     node = nodes.child(frame, name)
-    parts = [node[key] for key in _PER_ROW if key in node] if nodes.is_group(node) else [node]
-    for part in parts:
-        nodes.check_length(part, length)
-    if not nodes.is_group(node):
-        column = _array_column(frame, name, nodes.values(node, gaps=gaps))
-    elif "codes" in node and "categories" in node:
-        codes, categories = nodes.values(node["codes"], gaps=gaps), _names(node, "categories")
-        column = _categorical(node.name, codes, categories, nodes.scalar(node, "ordered"))
-    elif "values" in node and "levels" in node:  # SeuratDisk's factors, which count from 1
-        codes = nodes.values(node["values"]).astype(np.int64) - 1
-        column = _categorical(node.name, codes, nodes.values(node["levels"]), False)
-    elif "values" in node and "mask" in node:
-        column = _nullable(node, gaps)
-    else:
+    if not str(nodes.scalar(node, "encoding-type") or "array").startswith(_READ_HERE):
         column = _by_anndata(node)
+    elif not nodes.is_group(node):
+        nodes.check_length(node, length)
+        if node.dtype.names:
+            raise EncodingError(f"{node.name!r} is a table within a table")
+        column = _array_column(frame, name, node, gaps)
+    else:
+        for key in _PER_ROW:
+            if key in node:
+                nodes.check_length(node[key], length)
+        column = _group_column(node, gaps)
     if length is not None and len(column) != length:
         raise FormatError(f"{node.name!r} has {len(column):,} entries, for {length:,} names")
     return column
 
 
-def _array_column(frame: Any, name: str, array: np.ndarray) -> Any:
-    if array.ndim > 1:  # a matrix as a column, which R allows
-        return array.ravel() if array.size == len(array) else pd.Series(list(array)).array
-    link = frame[name].attrs.get("categories")
+def _group_column(node: Any, gaps: bool) -> Any:
+    if "codes" in node and "categories" in node:
+        codes, categories = nodes.values(node["codes"], gaps=gaps), _names(node, "categories")
+        return _categorical(node.name, codes, categories, nodes.scalar(node, "ordered"))
+    if "values" in node and "levels" in node:  # SeuratDisk's factors, which count from 1
+        codes = nodes.values(node["values"]).astype(np.int64) - 1
+        return _categorical(node.name, codes, nodes.values(node["levels"]), False)
+    if "values" in node and "mask" in node:
+        return _nullable(node, gaps)
+    if encoding := nodes.scalar(node, "encoding-type"):
+        raise FormatError(f"{node.name!r} is encoded as {encoding!r}, and has only {listing(node)}")
+    return _by_anndata(node)
+
+
+def _array_column(frame: Any, name: str, node: Any, gaps: bool) -> Any:
+    array = nodes.values(node, gaps=gaps)
+    if array.size != len(array):  # a matrix as a column, which R allows
+        return pd.Series(list(array)).array
+    array = array.ravel()
+    link = node.attrs.get("categories")
     if link is not None:
         labels = frame[nodes.text(link)] if isinstance(link, str | bytes) else frame.file[link]
     elif "__categories" in frame and name in frame["__categories"] and array.dtype.kind in "iu":
@@ -82,9 +117,28 @@ def _array_column(frame: Any, name: str, array: np.ndarray) -> Any:
         if array.size and array.max() == labels.shape[0] and not (array == 0).any():
             array = array.astype(np.int64) - 1  # and some count from 1
     else:
-        return array
+        return _as_in_r(array, node.dtype, node)
     zarr_chunks.check_names(labels)
     return _categorical(name, array, nodes.values(labels), nodes.scalar(labels, "ordered"))
+
+
+def _as_in_r(array: np.ndarray, stored: np.dtype, node: Any) -> Any:
+    """A plain column, with the factors and missing values that R's libraries write as such.
+
+    Nothing marks a file as R's: sceasy hands R's integers, NA and all, to anndata to write.
+    """
+    if array.dtype.kind in "iu" and (levels := dict(stored.metadata or {}).get("enum")):
+        labels = sorted(levels, key=levels.get)  # hdf5r's factors
+        codes = pd.Index([levels[label] for label in labels]).get_indexer(array)
+        return pd.Categorical.from_codes(codes, list(map(nodes.text, labels)))
+    if array.dtype.kind == "i" and nodes.scalar(node, "storage.mode") == "logical":  # rhdf5's
+        is_missing = np.isin(array, (_R_LOGICAL_NA, _R_INTEGER_NA))
+        return pd.arrays.BooleanArray(array != 0, is_missing) if is_missing.any() else array != 0
+    if array.dtype == object and nodes.scalar(node, "as.na"):  # rhdf5's too
+        return np.where(array == "NA", np.nan, array)
+    if array.dtype == np.int32 and (is_missing := array == _R_INTEGER_NA).any():
+        return pd.arrays.IntegerArray(array, is_missing)
+    return array
 
 
 def _categorical(name: str, codes: np.ndarray, labels: Any, ordered: Any) -> pd.Categorical:
@@ -119,20 +173,26 @@ def _nullable(node: Any, gaps: bool) -> Any:
 def _by_anndata(node: Any) -> Any:
     from anndata.io import read_elem
 
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        column = read_elem(node)
-    if np.ndim(column) != 1:
-        raise FormatError(f"{node.name!r} is not a column of a data frame")
+    encoding = nodes.scalar(node, "encoding-type")
+    unknown = f"{node.name!r} has the encoding {encoding!r}, which can't be read as a column"
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            column = read_elem(node)
+    except Exception as error:  # anndata exports no class for an encoding that it lacks
+        raise EncodingError(unknown) from error
+    if getattr(column, "ndim", None) != 1:
+        raise EncodingError(unknown)
     return column
 
 
-def _from_records(records: np.ndarray, uns: Any) -> pd.DataFrame:
+def _from_records(node: Any, uns: Any) -> pd.DataFrame:
+    records = nodes.values(node)
     if not records.dtype.names:
         raise FormatError("its annotations are an array without fields, not a data frame")
     columns: dict[str, Any] = {}
     for name in records.dtype.names:
-        columns[name] = column = nodes.decoded(np.ascontiguousarray(records[name]))
+        column = nodes.decoded(np.ascontiguousarray(records[name]))
+        columns[name] = _as_in_r(column, node.dtype[name], node)
         if uns is not None and column.dtype.kind in "iu" and f"{name}_categories" in uns:
             labels = nodes.values(uns[f"{name}_categories"])
             if (column < len(labels)).all():  # obs and var shared these, so they may be the other's

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -38,7 +39,7 @@ def read(opened: Opener, path: Path, request: Request) -> Source:
         choose_matrix(request.matrix, list(paths))
         where = paths[request.matrix]
         var_path = where.replace("X", "var") if request.matrix == "raw" else "var"
-        obs, var = _frame(root, "obs"), _frame(root, var_path)
+        obs, var = _frame(root, "obs", path), _frame(root, var_path, path)
         expected = None if obs is None or var is None else (len(obs), len(var))
         matrix = stored_matrix(root[where], expected)
         shape, stored = matrix.shape, matrix.stored
@@ -96,11 +97,14 @@ def _modality(root: Any, wanted: str | None) -> Any:
     return root["mod"][wanted or names[0]]
 
 
-def _frame(root: Any, path: str) -> pd.DataFrame | None:
-    if path not in root:
+def _frame(root: Any, key: str, path: Path) -> pd.DataFrame | None:
+    def leave_out(error: FormatError) -> None:
+        warnings.warn(f"{path}: {error}. It is left out.", stacklevel=1)
+
+    if key not in root:
         return None
-    uns = root["uns"] if not nodes.is_group(root[path]) and "uns" in root else None
-    frame = read_frame(root[path], uns)
+    uns = root["uns"] if not nodes.is_group(root[key]) and "uns" in root else None
+    frame = read_frame(root[key], uns, leave_out)
     return None if frame.shape == (0, 0) and isinstance(frame.index, pd.RangeIndex) else frame
 
 
