@@ -445,3 +445,17 @@ def test_a_broken_link_to_another_matrix_does_not_block_x(path):
         file["layers/elsewhere"] = h5py.ExternalLink("gone.h5", "/X")
         file["raw"] = h5py.SoftLink("/gone")
     assert_holds(sl.load(path), X)
+
+
+def test_a_virtual_matrix_needs_its_sources(path, tmp_path):
+    layout = h5py.VirtualLayout(X.shape, "f4")
+    for top in (0, 30):
+        write_h5ad(tmp_path / f"{top}.h5ad", X[top : top + 30].toarray())
+        layout[top : top + 30] = h5py.VirtualSource(f"{top}.h5ad", "X", (30, 37))
+    with h5py.File(path, "r+") as file:
+        del file["X"]
+        file.create_virtual_dataset("X", layout)
+    assert_holds(sl.load(path), X)
+    (tmp_path / "30.h5ad").unlink()
+    with pytest.raises(sl.FormatError, match=r"'X' in '30\.h5ad', which is missing"):
+        sl.load(path)

@@ -75,6 +75,8 @@ def readable(dataset: h5py.Dataset, *, gaps: bool = False) -> Any:
     filters = [properties.get_filter(at)[0] for at in range(properties.get_nfilters())]
     if not all(map(h5z.filter_avail, filters)):
         _load_plugins(dataset.name, filters)
+    if dataset.is_virtual:
+        _check_sources(dataset)
     whole = _is_whole(dataset, properties)
     if not whole and not gaps:
         raise FormatError(
@@ -98,6 +100,18 @@ def _is_whole(dataset: h5py.Dataset, properties: Any) -> bool:
         return 0 < dataset.id.get_storage_size() <= dataset.file.id.get_filesize()
     needed = math.prod(-(-n // side) for n, side in zip(dataset.shape, dataset.chunks, strict=True))
     return bool(dataset.id.get_num_chunks() >= needed)
+
+
+def _check_sources(dataset: h5py.Dataset) -> None:
+    """HDF5 reads the fill value in place of any source of a virtual dataset that it can't find."""
+    own = Path(dataset.file.filename)
+    for name, key in {(s.file_name, s.dset_name) for s in dataset.virtual_sources()}:
+        places = [own] if name == "." else [own.parent / name, own.parent / Path(name).name]
+        if found := next((place for place in (*places, Path(name)) if place.is_file()), None):
+            with _open(found) as file:
+                if key in file:
+                    continue
+        raise FormatError(f"{dataset.name!r} is a view of {key!r} in {name!r}, which is missing")
 
 
 def _load_plugins(name: str, filters: list[int]) -> None:
