@@ -140,13 +140,15 @@ def _of_zip(path: Path) -> Format:
         return NPZ
     raise FormatError(
         "it is a zip file, but neither a zarr store nor from scipy.sparse.save_npz. "
-        f"It holds: {listing(members)}"
+        f"Anything else must be unpacked first. It holds: {listing(members)}"
     )
 
 
 def _of_text(path: Path) -> Format:
     with text.opened(path) as file:
         head = file.read(_HEAD)
+    if "ustar" in head[:512] and "\0" in head[:512]:
+        raise FormatError("it is a tar archive. Unpack it, and give the file or folder inside.")
     if matrix_market.recognises(head):
         return MATRIX_MARKET
     if not head:

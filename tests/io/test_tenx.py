@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import shutil
 
 import h5py
 import numpy as np
@@ -123,3 +124,41 @@ def test_a_prefix_names_one_sample_and_no_other(tmp_path):
         store = sl.load(tmp_path / start)
         assert_holds(store, [[value]])
         assert (store.obs.index[0], store.var.index[0]) == (f"cell{value}", f"gene{value}")
+
+
+@pytest.mark.parametrize(
+    ("matrix", "features", "barcodes"),
+    [
+        ("GSM1_raw_counts.mtx", "GSM1_genes.tsv", "GSM1_raw_barcodes.tsv"),
+        ("cells_x_genes.mtx", "cells_x_genes.genes.txt", "cells_x_genes.barcodes.txt"),
+        ("GSM1_matrix.mtx", "GSM1_genes.tsv", "GSM1_barcodes.tsv"),
+        ("GSM1_matrix.mtx", "GSM1_peaks.tsv", "barcodes.tsv"),
+    ],
+)
+def test_the_nearest_names_go_with_a_matrix(matrix, features, barcodes, tmp_path):
+    write_folder(tmp_path)
+    for old, new in {"matrix.mtx": matrix, "features.tsv": features}.items():
+        (tmp_path / old).rename(tmp_path / new)
+    (tmp_path / "barcodes.tsv").rename(tmp_path / barcodes)
+    (tmp_path / "features.tsv").write_text("\n".join("uvwxyz"))  # shared by other samples
+    (tmp_path / "GSM_features.tsv").write_text("\n".join("abcdef"))
+    store = sl.load(tmp_path)
+    assert_holds(store, X)
+    assert list(store.obs.index) == BARCODES
+    assert list(store.var.index) == (list("uvwxyz") if "peaks" in features else IDS)
+
+
+@pytest.mark.parametrize(("file", "names"), [("features.tsv", IDS), ("barcodes.tsv", BARCODES)])
+def test_names_that_r_separated_by_spaces_are_refused(file, names, tmp_path):
+    write_folder(tmp_path)
+    (tmp_path / file).write_text("".join(f'"{at}" "{name}"\n' for at, name in enumerate(names)))
+    with pytest.raises(sl.FormatError, match=f"{file}: .*separated by tabs"):
+        sl.load(tmp_path)
+
+
+@pytest.mark.parametrize("form", ["tar", "gztar", "zip"])
+def test_an_archive_of_a_folder_must_be_unpacked(form, tmp_path):
+    (tmp_path / "sample").mkdir()
+    write_folder(tmp_path / "sample")
+    with pytest.raises(sl.FormatError, match=r"(?i)unpack"):
+        sl.load(shutil.make_archive(tmp_path / "a", form, tmp_path, "sample"))

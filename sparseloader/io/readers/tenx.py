@@ -147,12 +147,7 @@ def read_folder(path: Path, request: Request) -> Source:
     with blaming(path):
         barcodes_file = _beside(matrix, prefix, "barcodes.tsv")
         features_file = _beside(matrix, prefix, "features.tsv", "genes.tsv", "peaks.bed")
-    barcodes, features = text.table(barcodes_file), text.table(features_file)
-    if features and all(len(row) == 1 and re.search("[,;]", row[0]) for row in features):
-        raise FormatError(
-            f"{features_file}: its fields must be separated by tabs, "
-            f"and line 1 is {features[0][0]!r}"
-        )
+    barcodes, features = _lines(barcodes_file, '","'), _lines(features_file, ",", ";")
     if "peaks.bed" in features_file.name:
         features = [["{}:{}-{}".format(*row)] * 2 + ["Peaks"] for row in features if len(row) > 2]
     source = matrix_market.read(matrix, replace(request, transpose=True))
@@ -201,15 +196,28 @@ def _beside(matrix: Path, prefix: str, *endings: str) -> Path:
         pattern = re.escape(before + ending.replace(".", f"{after}.")) + _PACKED
         if found := [name for name in names if re.fullmatch(pattern, name, re.IGNORECASE)]:
             return matrix.parent / found[0]
-    for ending in endings:
-        pattern = rf"(?i)({re.escape(prefix)}[._-]?)?{re.escape(ending)}{_PACKED}"
-        found = [name for name in names if re.fullmatch(pattern, name)]
-        if found:
-            return matrix.parent / max(found, key=lambda name: name.startswith(prefix))
+    # The name that shares most of the matrix's wins: S1_counts.mtx goes with S1_barcodes.tsv.
+    cuts = [match.start() for match in re.finditer("[._-]", prefix)]
+    for stem in (prefix, *(prefix[:cut] for cut in reversed(cuts)), ""):
+        for ending in endings:
+            start = rf"{re.escape(stem)}[._-]?" if stem else ""
+            pattern = start + re.escape(ending).replace("tsv", "(tsv|txt)") + _PACKED
+            if found := [name for name in names if re.fullmatch(pattern, name, re.IGNORECASE)]:
+                return matrix.parent / found[0]
     raise FormatError(
-        f"a 10x folder needs {' or '.join(prefix + ending for ending in endings[:2])} beside "
-        f"{matrix.name}. To read the matrix without names, give the path of that file."
+        f"a 10x folder needs {' or '.join(endings[:2])} beside {matrix.name}, under the same "
+        "prefix. To read the matrix without names, give the path of that file."
     )
+
+
+def _lines(path: Path, *wrong_separators: str) -> list[list[str]]:
+    rows = text.table(path)
+    marks = (*wrong_separators, '" "')  # the last is what R's write.table puts between fields
+    if rows and all(len(row) == 1 and any(mark in row[0] for mark in marks) for row in rows):
+        raise FormatError(
+            f"{path}: its fields must be separated by tabs, and line 1 is {rows[0][0]!r}"
+        )
+    return rows
 
 
 def _frame(rows: list[list[str]], names: tuple[str, ...]) -> pd.DataFrame:
