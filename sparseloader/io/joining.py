@@ -207,10 +207,11 @@ def _common_type(columns: list[pd.Series]) -> Any:
     if all(column.dtype == columns[0].dtype for column in columns):
         return columns[0].dtype
     kinds = {column.dtype.kind for column in columns}
+    has_gaps = any(column.hasnans for column in columns)
     if "b" in kinds and kinds <= set("biuf"):  # pandas would make objects of these
         columns = [column for column in columns if column.dtype.kind != "b"] or columns
     dtype = pd.concat([column[column.notna()][:1] for column in columns]).dtype
-    if any(column.hasnans for column in columns) and dtype.kind in "iub":
+    if has_gaps and dtype.kind in "iub":
         return _nullable(dtype)
     if dtype.kind == "f" and any(
         column.dtype.kind in "iu" and max(int(column.max()), -int(column.min())) > 2**53

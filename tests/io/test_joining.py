@@ -157,3 +157,13 @@ def test_categories_of_different_types_keep_their_labels(first, second, tmp_path
     ]
     out = sl.convert(paths, tmp_path / "out")
     assert sl.load(out).obs["label"].tolist() == first.tolist() + second.tolist()
+
+
+@pytest.mark.parametrize("numbers", [[7, 2**62 + 1], [0.5, 2.0]])
+def test_flags_with_gaps_join_numbers(numbers, tmp_path):
+    paths = [
+        sl.convert(np.eye(2), tmp_path / name, obs={"v": values})
+        for name, values in {"a": numbers, "b": pd.array([True, None])}.items()
+    ]
+    column = sl.load(paths).obs["v"]
+    assert (column[:3].tolist(), pd.isna(column[3])) == ([*numbers, 1], True)
