@@ -115,6 +115,10 @@ def _of_hdf5(path: Path) -> Format:
     with hdf5.opened(path) as file:
         if "X" not in file and tenx.matrix_groups(file):
             return TENX_HDF5
+        if "row_attrs" in file and "X" not in file:  # its `layers` would pass for AnnData's
+            raise FormatError(
+                "it is a loom file, which isn't read. Load anndata.io.read_loom(path) instead."
+            )
         if anndata_group.recognises(file):
             return H5MU if anndata_group.is_mudata(file) else H5AD
         raise FormatError(

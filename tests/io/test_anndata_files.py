@@ -459,3 +459,18 @@ def test_a_virtual_matrix_needs_its_sources(path, tmp_path):
     (tmp_path / "30.h5ad").unlink()
     with pytest.raises(sl.FormatError, match=r"'X' in '30\.h5ad', which is missing"):
         sl.load(path)
+
+
+def test_the_layers_of_a_loom_file_are_not_read_as_cells_by_genes(tmp_path):
+    with h5py.File(tmp_path / "a.loom", "w") as file:
+        file["matrix"] = file["layers/spliced"] = X.toarray().T
+        file["row_attrs/Gene"] = np.arange(37)
+    with pytest.raises(sl.FormatError, match=r"a\.loom: it is a loom file"):
+        sl.load(tmp_path / "a.loom", matrix="layers/spliced")
+
+
+def test_an_obsm_frame_may_have_any_column_names(path):
+    with h5py.File(path, "r+") as file:
+        write_frame(file, "obsm/frame", list(map(str, range(60))), indptr=np.ones(60))
+        file["obsm/frame"].attrs["encoding-type"] = "dataframe"
+    np.testing.assert_array_equal(sl.load(path, obsm="frame").obsm["frame"], np.ones((60, 1)))

@@ -130,7 +130,8 @@ def _obsm_array(obsm: Any, name: str, n_rows: int) -> np.ndarray:
     if not nodes.is_group(obsm):
         return nodes.values(obsm)[name]
     node = obsm[name]
-    if nodes.is_group(node) and "indptr" not in node:
+    is_frame = nodes.scalar(node, "encoding-type") == "dataframe"
+    if nodes.is_group(node) and (is_frame or "indptr" not in node):
         return frame_values(read_frame(node))
     array = stored_matrix(node) if nodes.is_group(node) else node
     if array.shape[:1] != (n_rows,):

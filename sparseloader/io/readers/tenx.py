@@ -203,7 +203,7 @@ def _beside(matrix: Path, prefix: str, *endings: str) -> Path:
             start = rf"{re.escape(stem)}[._-]?" if stem else ""
             pattern = start + re.escape(ending).replace("tsv", "(tsv|txt)") + _PACKED
             if found := [name for name in names if re.fullmatch(pattern, name, re.IGNORECASE)]:
-                return matrix.parent / found[0]
+                return matrix.parent / max(found, key=lambda name: name.startswith(stem))
     raise FormatError(
         f"a 10x folder needs {' or '.join(endings[:2])} beside {matrix.name}, under the same "
         "prefix. To read the matrix without names, give the path of that file."
