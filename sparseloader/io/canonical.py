@@ -13,7 +13,7 @@ import scipy.sparse as sp
 import torch
 
 from ..errors import FormatError
-from ..kernels.csr import Csr
+from ..kernels.csr import Csr, index_type
 
 MAX_ROWS, MAX_COLUMNS = 2**53, 2**31 - 1
 _SMALL_INTEGERS = (np.uint8, np.int8, np.uint16, np.int16, np.int32, np.uint32)
@@ -99,8 +99,13 @@ def has_zero(data: np.ndarray) -> bool:
     )
 
 
+def type_name(dtype: torch.dtype) -> str:
+    """The name that numpy and the manifest have for a type of torch."""
+    return str(dtype).removeprefix("torch.")
+
+
 def index_dtype(n_columns: int) -> np.dtype:
-    return np.dtype(np.uint16 if n_columns <= 1 << 16 else np.int32)
+    return np.dtype(type_name(index_type(n_columns)))
 
 
 def canonical(indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, n_columns: int) -> Csr:

@@ -27,10 +27,8 @@ def compare_sampled_rows(store: CSRStore, source: Source) -> int:
         )
         for row in rows[(rows >= top) & (rows < top + block.n_rows)].tolist():
             found = store.gather(row, dtype=dtype).cpu().numpy()
-            expected, entries = (
-                np.zeros_like(found),
-                slice(indptr[row - top], indptr[row - top + 1]),
-            )
+            expected = np.zeros_like(found)
+            entries = slice(indptr[row - top], indptr[row - top + 1])
             expected[indices[entries]] = data[entries]
             if not np.array_equal(found, expected, equal_nan=True):
                 raise FormatError(

@@ -14,6 +14,8 @@ try:
 except ImportError:
     deflate = None  # type: ignore[assignment]
 
+#: No deflated stream inflates by more than this.
+MAX_DEFLATE_RATIO = 1032
 _DAMAGED = zlib.error if deflate is None else deflate.DeflateError
 
 

@@ -13,6 +13,7 @@ from ..errors import FormatError
 from ..store.builder import Extent
 from ..store.value_range import ValueRange
 from . import fitting, formats
+from .canonical import type_name
 from .folder.reading import Folder
 from .source import Part, Request, Source, require_rows
 
@@ -60,7 +61,7 @@ def _matrix(part: Part, source: Source, folder: Folder | None) -> dict[str, Any]
         "stored_as": part.stored_as,
         "stored_type": part.dtype,
         "nnz": nnz,
-        "value_type": str(value_type).removeprefix("torch."),
+        "value_type": type_name(value_type),
         "plain_bytes": plain,
         "packed_bytes": packed,
         "estimated": ["nnz", "value_type", "plain_bytes"] * (not is_exact)

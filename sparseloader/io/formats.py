@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import io
 import os
 import shutil
 import tempfile
@@ -18,7 +19,17 @@ from ..errors import FormatError
 from ..store.indexing import listing
 from .folder import reading, staging
 from .folder.manifest import MANIFEST, names_the_format
-from .readers import anndata_group, hdf5, matrix_market, npz, svmlight, tenx, text, zarr_tree
+from .readers import (
+    anndata_group,
+    hdf5,
+    matrix_market,
+    npz,
+    svmlight,
+    tenx_folder,
+    tenx_hdf5,
+    text,
+    zarr_tree,
+)
 from .source import Part, Request, Source, blaming
 
 _KNOWN = (
@@ -50,8 +61,8 @@ STORE = Format("store folder", reading.read, reading.parts, frozenset({"obsm"}))
 H5AD, H5MU = _anndata("h5ad", hdf5.opened), _anndata("h5mu", hdf5.opened, "modality")
 ZARR = _anndata("AnnData zarr", zarr_tree.opened)
 MUDATA_ZARR = _anndata("MuData zarr", zarr_tree.opened, "modality")
-TENX_HDF5 = Format("10x HDF5", tenx.read_hdf5, tenx.hdf5_parts, _FEATURES)
-TENX_FOLDER = Format("10x mtx folder", tenx.read_folder, tenx.folder_parts, _FEATURES)
+TENX_HDF5 = Format("10x HDF5", tenx_hdf5.read, tenx_hdf5.parts, _FEATURES)
+TENX_FOLDER = Format("10x mtx folder", tenx_folder.read, tenx_folder.parts, _FEATURES)
 MATRIX_MARKET = Format(
     "Matrix Market", matrix_market.read, matrix_market.parts, frozenset({"transpose"})
 )
@@ -81,7 +92,7 @@ def identify(path: Path, scratch: Path | None = None) -> tuple[Format, Path]:
     if not path.exists():
         if names_the_format(staging.set_aside(path)):
             return STORE, staging.set_aside(path)
-        if tenx.folder_matrices(path):
+        if tenx_folder.matrices_at(path):
             return TENX_FOLDER, path
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
     if path.is_dir():
@@ -89,7 +100,8 @@ def identify(path: Path, scratch: Path | None = None) -> tuple[Format, Path]:
     if not path.is_file():
         raise FormatError(f"{path}: it is a pipe or a device. Save its content to a file first.")
     with text.decompressed(path) as stream:
-        magic, is_plain = stream.read(len(hdf5.SIGNATURE)), hasattr(stream, "raw")
+        magic, is_plain = stream.read(len(hdf5.SIGNATURE)), isinstance(stream, io.BufferedReader)
+    # An h5mu file starts with a user block, and its signature comes later.
     if not is_plain and magic.startswith((hdf5.SIGNATURE, b"MuData", _ZIP)):
         path = cast(Path, _Unpacked(path, scratch))
     with blaming(path):
@@ -101,7 +113,7 @@ def identify(path: Path, scratch: Path | None = None) -> tuple[Format, Path]:
 def _of_folder(path: Path) -> Format:
     if any((path / marker).is_file() for marker in zarr_tree.MARKERS):
         return _of_zarr(path)
-    if not names_the_format(path) and tenx.folder_matrices(path):
+    if not names_the_format(path) and tenx_folder.matrices_at(path):
         return TENX_FOLDER
     if (path / MANIFEST).exists() or (path / "indptr.npy").exists():
         return STORE
@@ -113,7 +125,7 @@ def _of_folder(path: Path) -> Format:
 
 def _of_hdf5(path: Path) -> Format:
     with hdf5.opened(path) as file:
-        if "X" not in file and tenx.matrix_groups(file):
+        if "X" not in file and tenx_hdf5.matrix_groups(file):
             return TENX_HDF5
         if "row_attrs" in file and "X" not in file:  # its `layers` would pass for AnnData's
             raise FormatError(

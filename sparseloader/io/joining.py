@@ -99,10 +99,8 @@ def _merged_var(frames: list[pd.DataFrame], names: pd.Index) -> pd.DataFrame:
 
 
 def _stacked_obs(sources: Sequence[Source]) -> pd.DataFrame:
-    frames, lengths = (
-        [source.obs.frame for source in sources],
-        [source.shape[0] for source in sources],
-    )
+    frames = [source.obs.frame for source in sources]
+    lengths = [source.shape[0] for source in sources]
     columns = {
         label: _stacked(
             [_column(frame, label) if label in frame else None for frame in frames], lengths

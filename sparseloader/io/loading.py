@@ -107,10 +107,8 @@ def load(
     target = resolve_device(device)
     packed = is_packed(source, folder) if packed is None else bool(packed)
     if folder is not None and columns is None and packed == (folder.layout == "packed"):
-        opened, value_type = (
-            options.annotate(folder.source(options.request().obsm)),
-            folder.value_type,
-        )
+        opened = options.annotate(folder.source(options.request().obsm))
+        value_type = folder.value_type
     else:
         opened, value_type, folder = open_source(source, options), torch.uint8, None
     try:

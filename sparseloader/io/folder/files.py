@@ -29,6 +29,8 @@ PIECE_BYTES = 1 << 24
 REMEDY = "Copy the folder again, or convert its source again."
 # Read at a time, so that the checksum and the checks find the bytes in the cache.
 _STEP_BYTES = 1 << 21
+# The magic string, the version and the length of the header.
+_PREAMBLE_BYTES = 10
 
 #: ``check(values, start)`` sees every stretch of an array, overlapping the last by one element.
 Check = Callable[[np.ndarray, int], None]
@@ -177,8 +179,8 @@ class ArrayWriter:
 
     def __init__(self, path: Path, dtype: Any, tail: tuple[int, ...] = ()) -> None:
         self.path, self.dtype, self._tail, self.length = path, np.dtype(dtype), tail, 0
-        self._offset = 0
-        self._offset = len(self._header(2**63))
+        # Room for the header of any length, so that the true one can be written over it.
+        self._offset = -(-(len(self._fields(2**63)) + _PREAMBLE_BYTES + 1) // 64) * 64
         path.write_bytes(self._header(0))
 
     @property
@@ -206,8 +208,11 @@ class ArrayWriter:
             file.write(self._header(self.length))
         return ArrayFile(StoredFile.of(self.path), self.dtype, self.shape, self._offset)
 
-    def _header(self, length: int) -> bytes:
+    def _fields(self, length: int) -> bytes:
         fields = {"descr": self.dtype.str, "fortran_order": False, "shape": (length, *self._tail)}
-        text = repr(fields).encode()
-        size = (self._offset or -(-(len(text) + 11) // 64) * 64) - 10
-        return npy.magic(1, 0) + size.to_bytes(2, "little") + text.ljust(size - 1) + b"\n"
+        return repr(fields).encode()
+
+    def _header(self, length: int) -> bytes:
+        size = self._offset - _PREAMBLE_BYTES
+        fields = self._fields(length).ljust(size - 1) + b"\n"
+        return npy.magic(1, 0) + size.to_bytes(2, "little") + fields

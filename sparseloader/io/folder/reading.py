@@ -19,7 +19,15 @@ from ...store.annotations import Table
 from ...store.capacity import require
 from ...store.layout import Layout, Plain
 from ...store.packed import Packed
-from ..canonical import checked_indices, checked_indptr, checked_shape, has_zero, index_dtype, rises
+from ..canonical import (
+    checked_indices,
+    checked_indptr,
+    checked_shape,
+    has_zero,
+    index_dtype,
+    rises,
+    type_name,
+)
 from ..layouts import BLOCK_NNZ
 from ..sorting import spans
 from ..source import Part, Request, Source, blaming, choose_obsm
@@ -28,7 +36,7 @@ from .manifest import FILE_NAME, MANIFEST, read_manifest, serialised
 from .tables import TableReader, file_names, stamp
 
 _CPU = torch.device("cpu")
-_VALUE_TYPES = {str(dtype).removeprefix("torch."): dtype for dtype in VALUE_TYPES}
+_VALUE_TYPES = {type_name(dtype): dtype for dtype in VALUE_TYPES}
 #: Larger `obsm` arrays are mapped instead of read.
 MAPPED_BYTES = 1 << 26
 

@@ -15,6 +15,7 @@ import filelock
 
 from ...errors import FormatError
 from ...store.indexing import listing
+from ..readers import zarr_tree
 from .manifest import FILE_NAME, MANIFEST, names_the_format, read_manifest
 
 # What file browsers leave behind, and nobody misses.
@@ -59,7 +60,7 @@ def staged(out: Path, overwrite: bool, inputs: Sequence[Path]) -> Iterator[tuple
 
 def _check_replaceable(out: Path, overwrite: bool, inputs: Sequence[Path]) -> None:
     for path in inputs:
-        is_sealed = any((path / name).is_file() for name in (MANIFEST, "zarr.json", ".zgroup"))
+        is_sealed = any((path / name).is_file() for name in (MANIFEST, *zarr_tree.MARKERS))
         if is_sealed and path.resolve() in out.parents:
             raise OccupiedError(f"{out} is inside the input {path}. Choose another path.")
     if not out.exists():

@@ -68,14 +68,15 @@ def write_table(folder: Path, kind: str, frame: pd.DataFrame) -> Description:
 
 
 def _describe_labels(labels: pd.Index) -> Description:
-    kind = (
-        "range"
-        if labels.equals(pd.RangeIndex(len(labels))) and labels.dtype.kind == "i"
-        else "inferred"
-    )
-    kind = "object" if labels.dtype == object else kind
-    kind = labels.dtype.name if isinstance(labels.dtype, pd.StringDtype) else kind
-    return {"kind": "levels" if labels.nlevels > 1 else kind, "names": to_json(list(labels.names))}
+    if labels.nlevels > 1:
+        kind = "levels"
+    elif labels.dtype == object or isinstance(labels.dtype, pd.StringDtype):
+        kind = labels.dtype.name
+    elif labels.dtype.kind == "i" and labels.equals(pd.RangeIndex(len(labels))):
+        kind = "range"
+    else:
+        kind = "inferred"
+    return {"kind": kind, "names": to_json(list(labels.names))}
 
 
 def _encode_categorical(column: pd.Categorical) -> tuple[pa.Array, pa.Array, Description]:
@@ -193,10 +194,8 @@ class TableReader:
         return indexes[0] if len(indexes) == 1 else pd.MultiIndex.from_arrays(indexes)
 
     def _labels(self) -> pd.Index:
-        kind, names = (
-            self.description["labels"]["kind"],
-            from_json(self.description["labels"]["names"]),
-        )
+        labels = self.description["labels"]
+        kind, names = labels["kind"], from_json(labels["names"])
         if kind == "levels":
             return pd.MultiIndex.from_tuples(self.names, names=names)
         if kind == "range":

@@ -10,12 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from ...kernels.csr import Csr
 from ...store.packed_builder import Packer, Survey
 from ...store.value_range import ValueRange
-from ..canonical import index_dtype
+from ..canonical import index_dtype, type_name
 from ..compression import crc32
 from ..layouts import Compressed
 from ..source import Source
@@ -89,7 +88,7 @@ def _write_plain(
     seen, pattern, checksum = ValueRange(), hashlib.sha256(np.array(shape, "<i8").tobytes()), 0
     for block in blocks:
         seen |= ValueRange.of(block.data)
-        dtype = torch.empty(0, dtype=seen.dtype, device="cpu").numpy().dtype
+        dtype = np.dtype(type_name(seen.dtype))
         if dtype != data.dtype:
             data.widen(dtype)
         offsets, columns = block.indptr.numpy()[1:] + data.length, block.indices.numpy()

@@ -18,7 +18,7 @@ from ...store.indexing import listing
 from ..source import ChoiceError, Part, Request, Source, choose
 from . import nodes
 from .anndata_frames import read_frame
-from .anndata_matrices import choose_matrix, matrix_paths, stored_matrix
+from .anndata_matrices import choose_matrix, matrix_paths, stated_layout, stored_matrix
 from .memory import dense_copy, frame_values, per_row_arrays
 
 Opener = Callable[[Path], AbstractContextManager[Any]]
@@ -68,21 +68,19 @@ def parts(opened: Opener, path: Path) -> list[Part]:
         for modality in sorted(file["mod"]) if is_mudata(file) else [None]:
             root = _modality(file, modality)
             for name, where in matrix_paths(root).items():
-                node, choice = root[where], {"modality": modality} if modality else {}
-                if nodes.is_group(node):
-                    layout = nodes.scalar(
-                        node, "encoding-type", nodes.scalar(node, "h5sparse_format")
-                    )
-                    kept = (
-                        str(layout or "sparse").removesuffix("_matrix"),
-                        str(nodes.child(node, "data").dtype),
-                    )
-                else:
-                    kept = "dense", str(node.dtype)
-                found.append(Part(choice | {"matrix": name}, *kept, tuple(_obsm_names(root))))
+                choice = ({"modality": modality} if modality else {}) | {"matrix": name}
+                found.append(Part(choice, *_kept_as(root[where]), tuple(_obsm_names(root))))
         if not found:
             choose_matrix("X", [])
     return found
+
+
+def _kept_as(node: Any) -> tuple[str, str]:
+    """A matrix's layout and value type."""
+    if not nodes.is_group(node):
+        return "dense", str(node.dtype)
+    layout = str(stated_layout(node) or "sparse").removesuffix("_matrix")
+    return layout, str(nodes.child(node, "data").dtype)
 
 
 def _modality(root: Any, wanted: str | None) -> Any:

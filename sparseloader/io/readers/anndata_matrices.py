@@ -50,6 +50,10 @@ def choose_matrix(wanted: str, available: list[str]) -> None:
     choose("matrix", wanted, available)
 
 
+def stated_layout(group: Any) -> Any:
+    return nodes.scalar(group, "encoding-type") or nodes.scalar(group, "h5sparse_format")
+
+
 def stored_matrix(node: Any, shape: tuple[int, int] | None = None) -> Stored:
     """The matrix at a node. `shape`, from the annotations, stands in for missing attributes."""
     if not nodes.is_group(node):
@@ -57,7 +61,7 @@ def stored_matrix(node: Any, shape: tuple[int, int] | None = None) -> Stored:
         if len(sides) == 1 and shape is not None and 1 in shape:  # old anndata flattened these
             return Dense(shape, nodes.values(node).reshape(shape))
         return Dense(checked_shape(sides), nodes.sliceable(node, gaps=True))
-    layout = nodes.scalar(node, "encoding-type") or nodes.scalar(node, "h5sparse_format")
+    layout = stated_layout(node)
     if layout not in (None, "csr", "csc", "csr_matrix", "csc_matrix"):
         raise FormatError(f"{node.name!r} is encoded as {layout!r}, not as CSR, CSC or an array")
     stated = nodes.attribute(node, "shape", nodes.attribute(node, "h5sparse_shape"))

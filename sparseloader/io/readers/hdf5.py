@@ -51,7 +51,7 @@ def _open(path: Path) -> h5py.File:
         try:
             return h5py.File(path, "r")
         except OSError as error:
-            if "lock" not in str(error).replace("sblock", ""):
+            if "lock" not in str(error).replace("sblock", ""):  # "sblock" is the superblock
                 raise
             return h5py.File(path, "r", locking=False)  # some file systems have no locks
     except OSError as error:

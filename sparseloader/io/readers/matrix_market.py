@@ -21,6 +21,7 @@ import scipy.io
 from ...errors import FormatError
 from ...kernels.csr import Csr
 from ..canonical import checked_shape
+from ..compression import MAX_DEFLATE_RATIO
 from ..layouts import Dense
 from ..sorting import Entries, sorted_blocks
 from ..source import Part, Request, Source, blaming, numbered
@@ -37,7 +38,6 @@ _SYMMETRIES = ("general", "symmetric", "skew-symmetric", "hermitian")
 _NUMBER = rb"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:[eEdD][-+]?\d+)?|(?i:nan|inf|infinity))"
 _DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 _PLAINER = bytes.maketrans(b"dD\t", b"ee ")  # Fortran writes exponents with a D
-_MAX_DEFLATE_RATIO = 1032
 # From 1.15 scipy has this choice, and later versions warn unless it is made.
 _AS_ARRAY = {"spmatrix": False} if "spmatrix" in signature(scipy.io.mmread).parameters else {}
 
@@ -61,7 +61,7 @@ def read(path: Path, request: Request) -> Source:
     with text.opened(path) as file:
         header = _header(file)
         with open(path, "rb") as raw:
-            ratio = {b"\x1f\x8b": _MAX_DEFLATE_RATIO, b"%%": 1}.get(raw.read(2), np.inf)
+            ratio = {b"\x1f\x8b": MAX_DEFLATE_RATIO, b"%%": 1}.get(raw.read(2), np.inf)
             size = raw.seek(0, io.SEEK_END)
         if 2 * header.n_entries > size * ratio:
             raise FormatError(

@@ -20,7 +20,7 @@ def is_group(node: Any) -> bool:
     return not hasattr(node, "dtype")
 
 
-def is_hdf5(node: Any) -> bool:
+def _is_hdf5(node: Any) -> bool:
     return type(node).__module__.startswith("h5py")
 
 
@@ -66,7 +66,7 @@ def sliceable(node: Any, *, gaps: bool = False) -> Any:
     """An array to slice, if the file holds what its header claims. See `hdf5.readable`."""
     if is_group(node):
         raise FormatError(f"{node.name!r} is a group where an array belongs")
-    if is_hdf5(node):
+    if _is_hdf5(node):
         return hdf5.readable(node, gaps=gaps)
     claimed = math.prod(node.shape) * node.dtype.itemsize
     # zarr leaves out chunks that hold only the fill value, so one missing chunk proves nothing.

@@ -16,12 +16,13 @@ from numpy.lib import format as npy
 from ...errors import FormatError
 from ...kernels.csr import Csr
 from ..canonical import checked_shape
+from ..compression import MAX_DEFLATE_RATIO
 from ..layouts import Stored
 from ..source import Part, Request, Source, blaming, numbered
 from . import nodes
 from .memory import from_arrays
 
-_MAX_RATIO = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}
+_MAX_RATIO = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: MAX_DEFLATE_RATIO}
 
 
 class _Member:
