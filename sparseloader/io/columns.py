@@ -12,7 +12,7 @@ import torch
 
 from .. import kernels
 from ..kernels.csr import Csr
-from ..store.annotations import Table
+from ..store.annotations import Table, take_with_gaps
 from ..store.indexing import resolve_columns
 from .source import Source
 
@@ -46,5 +46,5 @@ def with_columns(source: Source, numbers: np.ndarray, names: pd.Index | None = N
         shape=(source.shape[0], len(numbers)),
         blocks=blocks,
         stored=source.stored if keeps_all else None,
-        var=Table("var", var.reset_index(drop=True).reindex(numbers).set_axis(names)),
+        var=Table("var", take_with_gaps(var, numbers, names)),
     )

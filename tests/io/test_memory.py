@@ -188,6 +188,7 @@ def test_columns_by_name(device):
     store = sl.load(X, device=device, var=var, columns=["g9", "new", "g2"], missing="zero")
     assert_holds(store, X.toarray()[:, [9, 0, 2]] * [1, 0, 1])
     assert list(store.var.index) == ["g9", "new", "g2"]
+    assert (store.var["n"].dtype, store.var["n"].tolist()) == ("Int64", [9, pd.NA, 2])
     with pytest.raises(KeyError, match="'new'"):
         sl.load(X, var=var, columns=["new"])
     with pytest.raises(ValueError, match="ambiguous"):
