@@ -54,7 +54,7 @@ def _matrix(part: Part, source: Source, folder: Folder | None) -> dict[str, Any]
         if folder and is_packed
         else fitting.packed_estimate(source.shape, nnz, value_type)
     )
-    tiers = fitting.tiers(plain, packed)
+    tiers = fitting.tiers(plain, packed, choice=part.choice, stored_packed=is_packed)
     return {
         "choice": part.choice,
         "shape": list(source.shape),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -42,23 +43,31 @@ def packed_estimate(shape: tuple[int, int], nnz: int, value_type: torch.dtype) -
     return 16 * (shape[0] + 1) + math.ceil(nnz * (_PACKED_BYTES_AN_ENTRY + others))
 
 
-def tiers(plain: int, packed: int, gpu: torch.device | None = None) -> list[Tier]:
-    """Each tier of this machine, fastest first, for a matrix of these sizes."""
+def tiers(
+    plain: int, packed: int, gpu: torch.device | None = None, *,
+    choice: Mapping[str, str] | None = None, stored_packed: bool = False,
+) -> list[Tier]:  # fmt: skip
+    """Each tier of this machine, fastest first, for a matrix of these sizes.
+
+    `choice` has the arguments that pick the matrix out of its file.
+    """
+    path = ", ".join(["path", *(f"{name}={value!r}" for name, value in (choice or {}).items())])
     n_gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     on_gpu = free_bytes(gpu or resolve_device("cuda")) if n_gpus else None
     on_host = free_bytes(torch.device("cpu"))
 
     def tier(place: str, is_packed: bool, arguments: str, needs: int, free: int | None) -> Tier:
-        how = f"load({arguments}{', packed=True' * is_packed})"
+        layout = f", packed={is_packed}" if is_packed or stored_packed else ""
+        how = f"load({arguments}{layout})"
         return Tier(place, is_packed, how, needs, free, None if free is None else needs <= free)
 
-    found = [tier("gpu", False, "path", plain, on_gpu), tier("gpu", True, "path", packed, on_gpu)]
+    found = [tier("gpu", False, path, plain, on_gpu), tier("gpu", True, path, packed, on_gpu)]
     if n_gpus > 1:  # taken to be alike, since asking each would start a context on it
         found.append(tier("gpus", True, "folder, shard=True", -(-packed // n_gpus), on_gpu))
     return [
         *found,
-        tier("host", False, "path, device='cpu'", plain, on_host),
-        tier("host", True, "path, device='cpu'", packed, on_host),
+        tier("host", False, f"{path}, device='cpu'", plain, on_host),
+        tier("host", True, f"{path}, device='cpu'", packed, on_host),
         Tier("disk", False, "load(folder, mmap=True)", 0, None, True),
     ]
 

@@ -37,6 +37,17 @@ def test_lists_each_matrix_with_its_true_size(info, tmp_path):
         assert (matrix["plain_bytes"], matrix["estimated"]) == (store.nbytes, ["packed_bytes"])
 
 
+def test_the_calls_it_suggests_load_that_matrix_in_that_layout(info, tmp_path):
+    with h5py.File(file := write_h5ad(tmp_path / "a.h5ad", X), "r+") as opened:
+        write_matrix(opened, "layers/big", X * 1000)
+    for path in (file, sl.convert(X, tmp_path / "packed", packed=True)):
+        for matrix in info(path, "--json")["matrices"]:
+            for tier in (tier for tier in matrix["tiers"] if tier["place"] == "host"):
+                store = eval(tier["how"], {"load": sl.load, "path": path})
+                assert (store.nbytes == matrix["plain_bytes"]) != tier["packed"]
+                assert store.to_scipy().max() == X.max() * (1000 if "big" in str(matrix) else 1)
+
+
 def test_a_large_matrix_is_sampled_and_says_so(info, tmp_path, monkeypatch):
     monkeypatch.setattr(describing, "SCANNED_NNZ", 100)
     monkeypatch.setattr(layouts, "BLOCK_NNZ", 50)
