@@ -7,7 +7,7 @@ thousand columns it is built and decomposed; above that it is only applied to bl
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,11 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from ..kernels.csr import accumulator_type
 from ..store.arguments import whole_number
 from ..store.capacity import require
 from ..store.chain import is_unnamed
+from ..store.devices import DeviceLike, resolve_device
 from ..store.indexing import listing
 from ..store.matrix import Matrix
 from ..store.reductions import Stats, stats
@@ -56,6 +58,18 @@ class PCA:
     _exact_mean: Tensor = field(repr=False)
     _columns: pd.Index = field(repr=False)
 
+    def to(self, device: DeviceLike) -> PCA:
+        """The same on another device, such as the one where a loader makes its batches."""
+        target = resolve_device(device)
+        return replace(
+            self,
+            components=self.components.to(target),
+            explained_variance=self.explained_variance.to(target),
+            explained_variance_ratio=self.explained_variance_ratio.to(target),
+            mean=self.mean.to(target),
+            _exact_mean=self._exact_mean.to(target, accumulator_type(target)),
+        )
+
     def transform(self, data: Any) -> Tensor:
         """The scores `[rows, k]` of a store, or `[..., k]` of a dense batch `[..., columns]`."""
         device = self.components.device
@@ -66,7 +80,10 @@ class PCA:
             return (batch - self._exact_mean.to(dtype)) @ self.components.to(dtype).T
         self._check_width(data.shape)
         if data.device != device:
-            raise ValueError(f"this PCA is on {device} and the store on {data.device}")
+            raise ValueError(
+                f"this PCA is on {device} and the store on {data.device}: "
+                "move one of them with to()"
+            )
         ours, theirs = self._columns, data.var.index
         if not (is_unnamed(ours) or is_unnamed(theirs) or ours.equals(theirs)):
             at = int(np.argmax(ours.astype(object) != theirs.astype(object)))
@@ -105,7 +122,7 @@ def pca(store: CSRStore, n_components: int, *, seed: int = 0, fit_rows: Any = No
     -------
     PCA
         With `components` `[k, columns]`, `explained_variance`, `explained_variance_ratio`,
-        `mean` and `transform(store or batch)`.
+        `mean`, `transform(store or batch)` and `to(device)`.
 
     Examples
     --------

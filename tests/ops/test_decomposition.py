@@ -122,3 +122,15 @@ def test_bad_input(device):
             fitted.transform(narrow)
     with pytest.raises(ValueError, match=r"'g36' in this store and was 'g0'"):
         fitted.transform(store.select_columns(slice(None, None, -1)))
+
+
+def test_a_fit_moves_to_where_the_batches_are(device):
+    store = sl.load(clustered(), device="cpu")
+    fitted = sl.ops.pca(store, 3)
+    scores = fitted.to(device).transform(store[:].to(device))
+    torch.testing.assert_close(scores.cpu(), fitted.transform(store), rtol=0, atol=1e-4)
+    moved = fitted.to("meta")
+    assert all(value.is_meta for value in vars(moved).values() if torch.is_tensor(value))
+    assert moved.transform(torch.empty(7, 90, device="meta")).shape == (7, 3)
+    with pytest.raises(ValueError, match="on meta and the store on cpu: move"):
+        moved.transform(store)
