@@ -38,7 +38,7 @@ set_up() {
     local stamp python gpu extras
     stamp=$venv/.set-up-$({ echo "$root $*"; cat "$root/pyproject.toml" "$root/constraints.txt"; } | cksum | cut -d' ' -f1)
     [ -e "$stamp" ] && return
-    echo "Setting up $venv" >&2
+    echo "Setting up $venv. The first time, this takes a few minutes." >&2
     if ! "$venv/bin/python" -m pip --version >/dev/null 2>&1; then
         python=$(find_python)
         "$python" -m venv "$venv"
