@@ -9,16 +9,19 @@ from ..csr import Csr, csr_tensor, widen
 from .entries import rows_of_entries
 
 _DENSE_CELLS = 1 << 24
+# Some of cuSPARSE's kernels fault on an array that doesn't start at a multiple of this, which ends
+# the process's use of the GPU. torch doesn't check, and a block of rows may start anywhere.
+_ALIGNMENT = 16
 
 
 def matmul(matrix: Csr, dense: Tensor, out: Tensor) -> None:
-    columns = widen(matrix.indices, torch.int32)
+    columns, data = _aligned(widen(matrix.indices, torch.int32)), _aligned(matrix.data)
     shape = (matrix.n_rows, matrix.n_columns)
-    out.addmm_(csr_tensor(matrix.indptr.int(), columns, matrix.data, shape), dense)
+    _add_product(csr_tensor(matrix.indptr.int(), columns, data, shape), dense, out)
 
 
 def matmul_transposed(matrix: Csr, dense: Tensor, out: Tensor) -> None:
-    out.addmm_(_transposed(matrix), dense)
+    _add_product(_transposed(matrix), dense, out)
 
 
 def gram(matrix: Csr, out: Tensor) -> None:
@@ -28,7 +31,17 @@ def gram(matrix: Csr, out: Tensor) -> None:
         width = min(step, matrix.n_columns - left)
         dense = out.new_zeros(matrix.n_rows, width + 2)  # other columns land in the two margins
         dense[rows, (columns - left + 1).clamp_(0, width + 1)] = matrix.data
-        out[:, left : left + width] += transposed @ dense[:, 1:-1]
+        out[:, left : left + width] += transposed @ _aligned(dense[:, 1:-1])
+
+
+def _add_product(sparse: Tensor, dense: Tensor, out: Tensor) -> None:
+    total = _aligned(out).addmm_(sparse, _aligned(dense))
+    if total is not out:
+        out.copy_(total)
+
+
+def _aligned(array: Tensor) -> Tensor:
+    return array.clone() if array.data_ptr() % _ALIGNMENT else array
 
 
 def _transposed(matrix: Csr) -> Tensor:
