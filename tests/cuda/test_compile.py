@@ -62,16 +62,28 @@ def test_local_memory_is_noticed():
     assert all(local_bytes(compile_source(source, ["planted<64>"], "90")[1]) or [0])
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_gather_stores_16_bytes_at_a_time(architecture, tmp_path):
-    cubin = tmp_path / "gather.cubin"
+def gather_listings(architecture, folder):
+    """The machine code of each instantiation."""
+    cubin = folder / "gather.cubin"
     cubin.write_bytes(compile_file("gather.cu", architecture)[0])
     listing = subprocess.check_output([cuda_tool("nvdisasm"), "--print-code", cubin], text=True)
     kernels = re.split(r"^\.text\.\w+:$", listing, flags=re.MULTILINE)[1:]
     assert len(kernels) == len(exercises.for_file("gather.cu").INSTANCES)
-    for code in kernels:
+    return kernels
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_gather_stores_16_bytes_at_a_time(architecture, tmp_path):
+    for code in gather_listings(architecture, tmp_path):
         assert re.search(r"\bSTG\.E[\w.]*\.128\b", code)
         assert re.search(r"\bLDS[\w.]*\.128\b", code)
+
+
+def test_gather_asks_for_two_entries_at_once(tmp_path):
+    """A branch among the four loads would wait for one before the next is issued."""
+    for code in gather_listings("90", tmp_path):
+        scatter = code.split("BAR.SYNC")[1]
+        assert re.findall(r"\b(LDG|BRA)\b", scatter[scatter.index("LDG") :])[:4] == ["LDG"] * 4
 
 
 def test_gather_can_fill_an_h100():

@@ -50,8 +50,10 @@ __device__ __forceinline__ int bound(const Index* indices, int length, int colum
 // r, c, s, affine and fill may each be null. Index, Value and Out are the element types of
 // `indices`, `data` and `out`; Real is the type in which the form is worked out.
 // Dynamic shared memory: tile_columns * sizeof(Out) + 16 bytes, rounded up to a multiple of 16.
+// Left alone, the compiler would rather spill doubles than use more than 32 registers. Asking for
+// four blocks a multiprocessor lets it use 64, and 0 asks for nothing.
 template <typename Index, typename Value, typename Out, typename Real>
-__global__ void __launch_bounds__(THREADS)
+__global__ void __launch_bounds__(THREADS, sizeof(Real) == 8 ? 4 : 0)
 gather(const int64* __restrict__ indptr, const Index* __restrict__ indices,
        const Value* __restrict__ data, int64 flags, const Real* __restrict__ r,
        const Real* __restrict__ c, const Real* __restrict__ s,
@@ -99,15 +101,12 @@ gather(const int64* __restrict__ indptr, const Index* __restrict__ indices,
   __syncthreads();
 
   const bool raw = !(flags || r || c || s || affine);
-  const unsigned end = range[1];
-#pragma unroll 1
-  for (unsigned entry = unsigned(range[0]) + thread; entry < end; entry += THREADS) {
-    const int column = indices[entry];
-    const auto x = number(data[entry]);
-    if (unsigned(column - left) >= unsigned(width)) continue;
+  const auto scatter = [&](int column, Value value) {
+    if (unsigned(column - left) >= unsigned(width)) return;
+    const auto x = number(value);
     if (raw) {  // straight to the output's type, so that large integers stay exact
       tile[column - left] = Encode<Out>::from(x);
-      continue;
+      return;
     }
     Real y = (flags & BINARIZE ? Real(1) : Encode<Real>::from(x)) * before_log;
     if (c) y *= c[column];
@@ -119,6 +118,19 @@ gather(const int64* __restrict__ indptr, const Index* __restrict__ indices,
       y = y < f.lo ? f.lo : y > f.hi ? f.hi : y;  // comparisons, so that NaN stays NaN
     }
     tile[column - left] = Encode<Out>::from(y);
+  };
+  // A thread asks for two whole entries before it looks at either: one trip to memory, not four.
+  // The loads are conditional, or the compiler would put each value's behind its column's check.
+  const unsigned end = range[1];
+#pragma unroll 1
+  for (unsigned base = range[0]; base < end; base += 2 * THREADS) {
+    const unsigned one = base + thread, other = one + THREADS;
+    int columns[2] = {-1, -1};
+    Value values[2] = {};
+    if (one < end) columns[0] = indices[one], values[0] = data[one];
+    if (other < end) columns[1] = indices[other], values[1] = data[other];
+    scatter(columns[0], values[0]);
+    scatter(columns[1], values[1]);
   }
   __syncthreads();
 
