@@ -9,6 +9,7 @@ from sparseloader.bench.contenders import Job
 from sparseloader.bench.gpu_contenders import gpu_contenders
 from sparseloader.kernels.csr import OUTPUT_TYPES, Csr
 from sparseloader.kernels.form import Form
+from sparseloader.ops import blockwise
 from sparseloader.store.annotations import Table
 from sparseloader.store.capacity import free_bytes
 from sparseloader.store.layout import Plain
@@ -74,6 +75,19 @@ def test_a_batch_of_more_than_2_32_values():
     out = sl.load(x).gather(rows, dtype=torch.float16)
     places = [0, 2**15 - 1, 2**15, 2**16 - 1, 2**16, n_rows - 1]
     np.testing.assert_array_equal(out[places].cpu(), x[rows[places]].toarray())
+
+
+@pytest.mark.parametrize("k", [1, 16])
+def test_cusparse_multiplies_blocks_that_start_anywhere(monkeypatch, k):
+    """With float32 values and 32-bit columns, a block's arrays are slices of the store's."""
+    monkeypatch.setattr(blockwise, "BLOCK_CELLS", 5 * (k + 16))
+    x = counts(40, 70_001, density=0.01).astype(np.float32) * np.float32(0.3)
+    store, rng = sl.load(x), np.random.default_rng(0)
+    assert (store.data.dtype, store.indices.dtype) == (torch.float32, torch.int32)
+    assert (x.indptr[::5] % 4).any()
+    right, left = rng.random((70_001, k), np.float32), rng.random((k, 40), np.float32)
+    np.testing.assert_allclose((store @ right).cpu(), x @ right, rtol=1e-4)
+    np.testing.assert_allclose(sl.ops.matmul(left, store).cpu(), left @ x, rtol=1e-4)
 
 
 @pytest.mark.parametrize("normalised", [False, True])
