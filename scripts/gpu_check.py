@@ -28,6 +28,8 @@ RESULT = "{result}"
 _SECONDS = 450
 _GRACE_SECONDS = 3
 _NO_TESTS_COLLECTED = 5
+#: Time may not last for all the tests, so those of batches and products go first.
+_FIRST_TESTS = ("kernels", "loading", "ops", "store")
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ def plan(device: str, scale: float) -> list[Step]:
     cli = [sys.executable, "-m", "sparseloader"]
     pytest = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider"]
     pytest += ["--tb=short", "--continue-on-collection-errors", f"--junitxml={RESULT}"]
+    pytest += ["--ignore-glob=*_job.py"]  # collected for doctests, they import optional packages
 
     def bench(arguments: str, factor: float = 1.0) -> list[str]:
         options = ["--device", device, "--repeats", "2", "--scale", str(scale * factor)]
@@ -78,8 +81,14 @@ def plan(device: str, scale: float) -> list[Step]:
         *sanitizers,
         # The slow rivals set the time, so these are cut down. They still outrun the L2 cache.
         Step("bench others", 65, bench("forum hvg atlas atac --batch-size 128", 0.2)),
-        Step("other tests on the GPU", 60, [*pytest, "tests", "--ignore=tests/gpu"]),
+        Step("other tests on the GPU", 60, [*pytest, *_other_tests()]),
     ]
+
+
+def _other_tests() -> list[str]:
+    tests = ROOT / "tests"
+    names = {path.relative_to(tests).parts[0] for path in tests.rglob("test_*.py")}
+    return [f"tests/{name}" for name in (*_FIRST_TESTS, *sorted(names - {"gpu", *_FIRST_TESTS}))]
 
 
 def run_all(steps: list[Step], out: Path, seconds: float, **facts: Any) -> bool:
