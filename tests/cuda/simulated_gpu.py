@@ -8,6 +8,7 @@ are still the CPU's, and nothing is asynchronous.
 As a plugin, it runs every test's CUDA variant: ``pytest -p tests.cuda.simulated_gpu -m gpu``.
 """
 
+import subprocess
 import threading
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from types import SimpleNamespace
@@ -212,6 +213,11 @@ def simulated_gpu():
             pytest.skip("needs a real GPU")
         return real(device_type, *args, enabled=enabled, **kwargs)
 
+    def check_output(command, real=subprocess.check_output, **options):
+        if any(str(word).startswith("cuda:") for word in command):  # a child has no simulation
+            pytest.skip("needs a real GPU")
+        return real(command, **options)
+
     stand_ins = {
         "is_available": lambda: True,
         "device_count": lambda: 2,
@@ -238,6 +244,7 @@ def simulated_gpu():
             mock.patch.multiple(torch.cuda, **stand_ins),
             mock.patch.object(torch._C, "_cuda_getCurrentRawStream", return_value=0, create=True),
             mock.patch.object(torch, "autocast", autocast),
+            mock.patch.object(subprocess, "check_output", check_output),
             mock.patch.object(threading.Thread, "run", run_by_the_rules),
             mock.patch.object(
                 kernels,
@@ -246,6 +253,7 @@ def simulated_gpu():
             ),
             # These wrap tensors and call back into Python where the mode can't follow.
             mock.patch.object(torch.autograd, "gradcheck", _only_real()),
+            mock.patch.object(torch, "compile", _only_real()),
             mock.patch.multiple(torch.func, **{name: _only_real() for name in _TRANSFORMS}),
             _keeping_the_device(Tensor, "as_subclass"),
             _keeping_the_device(torch.nn.Parameter, "__new__"),
@@ -263,3 +271,8 @@ def pytest_load_initial_conftests(early_config):
     simulation = ExitStack()
     simulation.enter_context(simulated_gpu())
     early_config.add_cleanup(simulation.close)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and "cupy" in item.name:  # its arrays aren't simulated
+        pytest.skip("needs a real GPU")
