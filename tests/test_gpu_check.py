@@ -10,7 +10,7 @@ from scripts.gpu_check import RESULT, Step
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="it uses process groups")
 
-ABSENT = ["anndata", "zarr", "hdf5plugin", "deflate", "scanpy", "scvi", "torchdata"]
+ABSENT = ["anndata", "zarr", "hdf5plugin", "deflate", "scanpy", "lightning", "scvi", "torchdata"]
 HIDE = f"""
 from importlib.machinery import PathFinder
 

@@ -64,6 +64,8 @@ def test_a_users_own_file(tmp_path):
     ],
 )
 def test_other_suites_check_and_time_their_contenders(tiny, tmp_path, device, suite, contender):
+    if suite == "files":
+        pytest.importorskip("anndata")
     results = bench(tmp_path, tiny, "--suite", suite, "--device", device)["results"]
     assert any(contender in result["contenders"] for result in results)
 

@@ -14,6 +14,7 @@ def settings(device, tmp_path, monkeypatch):
 
 
 def test_the_suite_checks_and_times_three_jobs(settings):
+    pytest.importorskip("anndata")
     product, recipe, loader = (comparison.figures() for comparison in ops.run(settings))
     assert list(product) == ["sparseloader", "scipy", "torch CSR"]
     assert ("scanpy" in recipe) == bool(find_spec("scanpy"))
