@@ -9,6 +9,10 @@ from sparseloader.kernels.csr import Csr, index_type
 SPECIAL = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-40, -1e-40, 1.0, -1.0, 3e38, -3e38]
 VALUES = {
     "counts": lambda rng, n: rng.geometric(0.4, n),
+    "ties under distinct values": lambda rng, n: np.where(
+        rng.random(n) < 0.3, 3 + rng.random(n), rng.choice([-2.0, 0.0, 1.0, 2.0], n)
+    ),
+    "ties over distinct values": lambda rng, n: np.minimum(3 * rng.random(n), 1),
     "equal": lambda rng, n: np.full(n, 2.5),
     "signed": lambda rng, n: rng.normal(size=n) * 10.0 ** rng.integers(-20, 20, n),
     "close": lambda rng, n: 1 + rng.integers(0, 50, n) * 2.0 ** rng.choice([-52, -23], n),
@@ -58,10 +62,15 @@ def check(backend, matrix, width, device):
 @pytest.mark.parametrize(("dtype", "n_columns"), [(np.float32, 65_536), (np.float64, 70_001)])
 def test_matches_a_stable_argsort(backend, device, kind, dtype, n_columns):
     matrix = ragged(
-        [0, 1, 2, 7, 255, 256, 0, 3001, 40, 9000, *range(30), 0], n_columns, kind, dtype
+        [0, 1, 2, 7, 63, 64, 65, 255, 256, 0, 3001, 40, 9000, *range(30), 0], n_columns, kind, dtype
     )
     for width in (1, 7, 3001):
         check(backend, matrix, width, device)
+
+
+@pytest.mark.parametrize("length", [17, 64, 128])
+def test_tied_rows_that_fill_the_scratch_space(backend, device, length):
+    check(backend, ragged([length] * 50, 200, "counts", np.float32), length, device)
 
 
 def test_rows_without_entries(backend, device):

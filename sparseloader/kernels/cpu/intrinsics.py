@@ -142,6 +142,25 @@ def trailing_zeros(typing: Any, word: Any) -> Any:
 
 
 @intrinsic
+def in_range(typing: Any, numbers: Any, low: Any, high: Any) -> Any:
+    """A uint64 whose bit `k` says whether ``low <= numbers[k] <= high``, for signed integers."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector = ir.VectorType(args[1].type, 64)
+
+        def spread(number: Any) -> Any:
+            first = builder.insert_element(vector(ir.Undefined), number, _I32(0))
+            return builder.shuffle_vector(first, first, ir.VectorType(_I32, 64)(None))
+
+        loaded = builder.load(builder.bitcast(args[0], vector.as_pointer()), align=1)
+        above = builder.icmp_signed(">=", loaded, spread(args[1]))
+        below = builder.icmp_signed("<=", loaded, spread(args[2]))
+        return builder.bitcast(builder.and_(above, below), _I64)
+
+    return types.uint64(numbers, numbers.dtype, numbers.dtype), emit
+
+
+@intrinsic
 def affine_eight(typing: Any, values: Any, indices: Any, table: Any) -> Any:
     """``values[k] = clip(values[k] * a + b, lo, hi)`` for eight entries. NaN stays NaN.
 

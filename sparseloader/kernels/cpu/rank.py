@@ -1,9 +1,11 @@
 """Each row's largest values, by a sorting network.
 
-A float's bits become a key that falls as the value rises. A 32-bit item holds the entry's place
-in its row, and above that as many of the key's leading bits as fit, so that sorting the items
-keeps ties in column order. The few keys that differ only in the bits left out are then put right
-by insertion.
+A float's bits become a key that falls as the value rises. Most counts are ones, and most of the
+others twos, so such ties for last place are first peeled off: they are in column order already.
+
+For the rest, a 32-bit item holds the entry's place, and above that as many of the key's leading
+bits as fit, so that sorting the items keeps ties in column order. The few keys that differ only
+in the bits left out are then put right by insertion.
 """
 
 from __future__ import annotations
@@ -16,11 +18,14 @@ from torch import Tensor
 
 from ..csr import Csr
 from .compiler import claim, launch, threads_for
-from .intrinsics import advance, fetch_add, item_size, like
+from .intrinsics import advance, fetch_add, in_range, item_size, like, trailing_zeros
 from .numbers import inlined
 from .sorting_network import LANES, sort_vectors
 
 _GRAIN = 4
+#: Peeling a key takes two passes over the row, which pays if one in this many entries has it.
+_PEELED_SHARE = 16
+_WORD = 64  # keys that `in_range` reads at a time
 #: Insertion gives way to a Shell sort after this many moves for each entry.
 _MOVES = 8
 #: For each float type: the integer of its width, and the bits of infinity.
@@ -31,9 +36,9 @@ def rank(matrix: Csr, columns: Tensor, values: Tensor, mask: Tensor) -> None:
     bits, infinity = _BITS[values.dtype]
     offsets = matrix.indptr.numpy()
     longest = int((offsets[1:] - offsets[:-1]).max(initial=0))
-    room = max(LANES, 1 << (longest - 1).bit_length())
+    room = max(_WORD, 1 << (longest - 1).bit_length())
     n_threads = threads_for(columns.nbytes + 16 * matrix.nnz)
-    items, keys = (mask.new_empty(n_threads * 2 * room, dtype=t) for t in (torch.uint32, bits))
+    items, keys = (mask.new_empty(n_threads * 3 * room, dtype=t) for t in (torch.uint32, bits))
     launch(
         _rank, n_threads, matrix.indptr, matrix.indices, matrix.data.view(bits), matrix.n_rows,
         infinity, items, keys, matrix.indptr.new_zeros(1), room,
@@ -44,7 +49,7 @@ def rank(matrix: Csr, columns: Tensor, values: Tensor, mask: Tensor) -> None:
 @inlined
 def _make_keys(keys: Any, data: Any, count: int, infinity: int) -> tuple[int, int, int]:
     """Keys in the order wanted, with NaN and then zero last. Returns the non-zeros, the least
-    key, and the bits that the keys' range takes."""
+    key and the greatest."""
     top = like(keys, uint64(-1) >> uint64(65 - 8 * item_size(keys)))
     least, most, nonzero = top, like(keys, ~top), like(keys, 0)
     for k in range(count):
@@ -53,7 +58,39 @@ def _make_keys(keys: Any, data: Any, count: int, infinity: int) -> tuple[int, in
         key = top if size == 0 else like(keys, top - 1) if size > like(keys, infinity) else key
         keys[k], least, most = key, min(least, key), max(most, key)
         nonzero = like(keys, nonzero + (size != 0))
-    return nonzero, least, _bit_length(uint64(most) - uint64(least))
+    return nonzero, least, most
+
+
+@inlined
+def _find(places: Any, keys: Any, count: int, low: Any, high: Any) -> None:
+    """List the places of the keys from `low` to `high`."""
+    found = 0
+    for start in range(0, count, _WORD):
+        hits = in_range(advance(keys, start), low, high)
+        hits &= uint64(-1) >> uint64(max(start + _WORD - count, 0))
+        while hits:
+            places[found] = start + trailing_zeros(hits)
+            found, hits = found + 1, hits & hits - uint64(1)
+
+
+@inlined
+def _peel(order: Any, keys: Any, count: int, least: Any, most: Any) -> tuple[int, int]:
+    """Fill `order` from its end, for as long as many entries tie for last place.
+
+    Returns how many entries are left, and their greatest key.
+    """
+    left = count
+    while left > LANES:
+        ties, runner_up = like(keys, 0), least
+        for k in range(count):
+            ties = like(keys, ties + (keys[k] == most))
+            runner_up = max(runner_up, keys[k] if keys[k] < most else least)
+        if ties * _PEELED_SHARE < count:
+            break
+        left -= ties
+        _find(advance(order, left), keys, count, most, most)
+        most = runner_up
+    return left, most
 
 
 @inlined
@@ -77,9 +114,10 @@ def _insert(keys: Any, order: Any, at: int, gap: int) -> int:
 
 @inlined
 def _argsort(
-    order: Any, ordered: Any, items: Any, keys: Any, count: int, least: int, key_bits: int
+    order: Any, ordered: Any, items: Any, keys: Any, count: int, least: int, most: int
 ) -> None:
     """The places of `keys` in stable order, and the keys in that order. `items` is scratch."""
+    key_bits = _bit_length(uint64(most) - uint64(least))
     place_bits = _bit_length(max(count, LANES) - 1)
     n_vectors, dropped = (1 << place_bits) // LANES, uint64(max(key_bits + place_bits - 32, 0))
     for k in range(count):
@@ -92,10 +130,8 @@ def _argsort(
     moves, largest = 0, least
     for lane in range(LANES):
         for vector in range(min(n_vectors, count - lane * n_vectors)):
-            at, place = (
-                lane * n_vectors + vector,
-                items[vector * LANES + lane] & (1 << place_bits) - 1,
-            )
+            at = lane * n_vectors + vector
+            place = items[vector * LANES + lane] & (1 << place_bits) - 1
             order[at], ordered[at] = place, keys[place]
             if keys[place] >= largest:
                 largest = keys[place]
@@ -114,17 +150,24 @@ def _rank(
     infinity: int, items: Any, keys: Any, taken: Any, room: int,
     width: int, columns: Any, values: Any, mask: Any,
 ) -> None:  # fmt: skip
-    """Each thread takes twice `room` of `items` and of `keys`, counted in `taken`."""
-    mine = fetch_add(taken, 2 * room)
+    """Each thread takes three times `room` of `items` and of `keys`, counted in `taken`."""
+    mine = fetch_add(taken, 3 * room)
     items, keys = advance(items, mine), advance(keys, mine)
-    order, ordered = advance(items, room), advance(keys, room)
+    order, places, ordered = advance(items, room), advance(items, 2 * room), advance(keys, room)
     first, last = claim(work, n_rows, _GRAIN)
     while first < last:
         for row in range(first, last):
             row_data, row_columns = advance(data, indptr[row]), advance(indices, indptr[row])
             count = indptr[row + 1] - indptr[row]
-            nonzero, least, key_bits = _make_keys(keys, row_data, count, infinity)
-            _argsort(order, ordered, items, keys, count, int64(least), key_bits)
+            nonzero, least, most = _make_keys(keys, row_data, count, infinity)
+            left, most = _peel(order, keys, count, least, most)
+            if 0 < left < count:  # close up the keys that are left
+                _find(places, keys, count, least, most)
+                for k in range(left):
+                    keys[k] = keys[places[k]]
+            _argsort(order, ordered, items, keys, left, int64(least), int64(most))
+            for k in range(left if left < count else 0):
+                order[k] = places[order[k]]
 
             count, out = min(int64(nonzero), width), row * width
             for k in range(count):
@@ -133,6 +176,8 @@ def _rank(
                 columns[k] = 0
             for k in range(out + count, out + width):
                 values[k] = 0
-            for k in range(width):
-                mask[out + k] = k < count
+            for k in range(out, out + count):
+                mask[k] = 1
+            for k in range(out + count, out + width):
+                mask[k] = 0
         first, last = claim(work, n_rows, _GRAIN)
