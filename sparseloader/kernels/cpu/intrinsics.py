@@ -178,10 +178,13 @@ def affine_eight(typing: Any, values: Any, indices: Any, table: Any) -> Any:
             column = builder.zext(builder.load(builder.gep(args[1], [_I64(k)])), _I64)
             start = builder.bitcast(args[2], ir.VectorType(real, 4).as_pointer())
             rows.append(builder.load(builder.gep(start, [column]), align=1))
-        while len(rows) > 2:
-            both = range(2 * rows[0].type.count)
-            rows = [shuffle(rows[k], rows[k + 1], both) for k in range(0, len(rows), 2)]
-        a, b, lo, hi = (shuffle(rows[0], rows[1], range(k, 32, 4)) for k in range(4))
+        # Entries k and k + 4 share a vector, so that no later shuffle crosses its two halves.
+        w, x, y, z = (shuffle(rows[k], rows[k + 4], range(8)) for k in range(4))
+        a, b, lo, hi = (
+            shuffle(shuffle(w, x, woven), shuffle(y, z, woven), paired)
+            for woven in ((0, 8, 1, 9, 4, 12, 5, 13), (2, 10, 3, 11, 6, 14, 7, 15))
+            for paired in ((0, 1, 8, 9, 4, 5, 12, 13), (2, 3, 10, 11, 6, 7, 14, 15))
+        )
         target = builder.bitcast(args[0], a.type.as_pointer())
         y = builder.fadd(builder.fmul(builder.load(target, align=1), a), b)
         y = builder.select(builder.fcmp_ordered("<", y, lo), lo, y)
