@@ -28,7 +28,7 @@ from .intrinsics import (
     prefetch,
 )
 from .numbers import inlined
-from .transform import RUN, encode_run, prefetch_run, source_arguments
+from .transform import RUN, encode_run, prefetch_factors, prefetch_run, source_arguments
 
 _STREAMED_TILE_BYTES = 8 << 10
 _IN_PLACE_TILE_BYTES = 128 << 10
@@ -90,7 +90,9 @@ def _gather(
             slot, last_slot = claim(work, count, grain)
         ahead = ahead_end = 0
         if slot < last_slot:
-            prefetch(advance(indptr, rows[min(slot + 3, count - 1)]))
+            later = rows[min(slot + 3, count - 1)]
+            prefetch(advance(indptr, later))
+            prefetch_factors(form, later)
             _, ahead, ahead_end = row_span(indptr, n_rows, rows[slot])
         share = (ahead_end - ahead) // n_tiles + 1
 

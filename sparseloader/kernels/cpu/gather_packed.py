@@ -21,7 +21,7 @@ from .compiler import Argument, claim, prepare, threads_for, word
 from .dense_rows import fill_span, is_streamed, row_span, stream_out
 from .intrinsics import LINE, address, advance, fence, fetch_add, item_size, on_stack, prefetch
 from .numbers import inlined
-from .transform import RUN, encode_run
+from .transform import RUN, encode_run, prefetch_factors
 from .unpack import decode, open_row, prefetch_row
 
 #: A longer row is made in place: a scratch line for it wouldn't stay in the cache.
@@ -74,6 +74,7 @@ def _gather_packed(
             later = rows[min(slot + 3, count - 1)]
             prefetch(advance(indptr, later))
             prefetch(advance(word_offsets, later))
+            prefetch_factors(form, later)
             ahead = rows[min(slot + 1, count - 1)]
             if 0 <= ahead < n_rows:
                 prefetch_row(word_offsets, words, ahead)

@@ -81,6 +81,16 @@ def encode_run(
 
 
 @inlined
+def prefetch_factors(form: Any, row: int) -> None:
+    """Start loading what the form holds for `row`."""
+    _, r, _, s, _ = form
+    if address(r):
+        prefetch(advance(r, row))
+    if address(s):
+        prefetch(advance(s, row))
+
+
+@inlined
 def prefetch_run(array: Any, first: int, last: int) -> None:
     """Start loading ``array[first:last]``."""
     for at in range(first, last, LINE // item_size(array)):
