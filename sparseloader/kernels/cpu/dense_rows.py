@@ -9,8 +9,9 @@ from .numbers import inlined
 
 #: Batches from this size on are streamed. A loop holds two at a time, and 32 MB is a common L3.
 STREAM_BYTES = 16 << 20
-#: Of a smaller batch, what is past this size is streamed, so that two do stay in the cache.
-CACHED_BYTES = 10 << 20
+#: Of a smaller batch, what is past this size is streamed. Two then stay in a cache that others
+#: use too, and writes to memory overlap those to the cache.
+CACHED_BYTES = 6 << 20
 
 
 def is_streamed(n_bytes: int) -> bool:
