@@ -80,9 +80,6 @@ def _permute(work: Any, places: Any, count: int, n: int, bits: int, n_high: int,
             for k in range(tried):
                 place = places[pending[k]] = int64(high[k]) << bits | int64(low[k])
                 if place >= n:
-                    pending[n_pending], high[n_pending], low[n_pending] = (
-                        pending[k],
-                        high[k],
-                        low[k],
-                    )
+                    pending[n_pending] = pending[k]
+                    high[n_pending], low[n_pending] = high[k], low[k]
                     n_pending += 1
