@@ -15,7 +15,7 @@ import torch
 from numba import int64, uint32, uint64
 
 from ..kernels.cpu.compiler import launch
-from ..kernels.cpu.intrinsics import on_stack
+from ..kernels.cpu.intrinsics import advance, on_stack
 from ..kernels.cpu.numbers import inlined
 
 _RUN = 1024
@@ -56,29 +56,32 @@ def _mix(x: Any, key: Any) -> Any:
 
 
 @inlined
-def _round(high: Any, low: Any, bits: int, n_high: int, high_key: Any, low_key: Any) -> Any:
-    size = uint32(n_high)
-    high = uint32(high + uint32(uint64(_mix(low, high_key)) * uint64(size) >> uint64(32)))
-    high = min(high, uint32(high - size))  # modulo size
-    return high, uint32(low + _mix(high, low_key) & uint32((1 << bits) - 1))
+def _round(high: Any, low: Any, mixed: Any, count: int, bits: int, n_high: int, keys: Any) -> None:
+    """One round over many places. Short loops vectorise, and hide the multiplier's latency."""
+    size, mask, high_key, low_key = uint32(n_high), uint32((1 << bits) - 1), keys[0], keys[1]
+    for k in range(count):
+        mixed[k] = _mix(low[k], high_key)
+    for k in range(count):
+        moved = uint32(high[k] + uint32(uint64(mixed[k]) * uint64(size) >> uint64(32)))
+        high[k] = min(moved, uint32(moved - size))  # modulo size
+    for k in range(count):
+        low[k] = uint32(low[k] + _mix(high[k], low_key)) & mask
 
 
 @inlined
 def _permute(work: Any, places: Any, count: int, n: int, bits: int, n_high: int, keys: Any) -> None:
-    high, low, pending = on_stack(keys, _RUN), on_stack(keys, _RUN), on_stack(places, _RUN)
+    high, low, mixed = on_stack(keys, _RUN), on_stack(keys, _RUN), on_stack(keys, _RUN)
+    pending = on_stack(keys, _RUN)
     for start in range(0, count, _RUN):
-        n_pending = min(_RUN, count - start)
+        run, n_pending = advance(places, start), min(_RUN, count - start)
         for k in range(n_pending):
-            pending[k] = start + k
-            high[k], low[k] = places[start + k] >> bits, places[start + k] & (1 << bits) - 1
+            pending[k], high[k], low[k] = k, uint64(run[k]) >> bits, run[k] & (1 << bits) - 1
         while n_pending:
-            for turn in range(_ROUNDS):  # a round at a time over many places, which vectorises
-                high_key, low_key = keys[2 * turn], keys[2 * turn + 1]
-                for k in range(n_pending):
-                    high[k], low[k] = _round(high[k], low[k], bits, n_high, high_key, low_key)
+            for turn in range(_ROUNDS):
+                _round(high, low, mixed, n_pending, bits, n_high, advance(keys, 2 * turn))
             tried, n_pending = n_pending, 0
             for k in range(tried):
-                place = places[pending[k]] = int64(high[k]) << bits | int64(low[k])
+                place = run[pending[k]] = int64(high[k]) << bits | int64(low[k])
                 if place >= n:
                     pending[n_pending] = pending[k]
                     high[n_pending], low[n_pending] = high[k], low[k]
