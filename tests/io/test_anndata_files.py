@@ -418,7 +418,9 @@ def test_lost_zarr_names(lost, tmp_path):
     anndata, root = pytest.importorskip("anndata"), write_zarr(tmp_path / "a", X[:3], 2)
     obs = pd.DataFrame({"kind": pd.Categorical(list("aba")), "blank": pd.Categorical([""] * 3)})
     anndata.io.write_elem(root, "obs", obs)
-    anndata.io.write_elem(root, "var", pd.DataFrame(index=[f"g{j}" for j in range(37)]))
+    names = np.array([f"g{j}" for j in range(37)], object)
+    anndata.io.write_elem(root, "var", pd.DataFrame(index=names))
+    anndata.io.write_elem(root["var"], "_index", names)  # plain, also where pandas infers strings
     with anndata.settings.override(allow_write_nullable_strings=True):
         anndata.io.write_elem(root["obs"], "_index", pd.array(list("xyz"), "string"))
     assert sl.load(tmp_path / "a").obs.to_dict("list") == obs.to_dict("list")

@@ -244,6 +244,7 @@ def test_a_new_store_has_its_own_annotations_and_a_view_shares_them(store):
         ("obs", lambda store, path: sl.SparseLoader(store, obs=["kind"])),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The inplace keyword")  # pandas 3.1 deprecates it
 def test_annotations_shortened_in_place_are_refused(store, tmp_path, kind, use):
     store.save(tmp_path / "whole")
     for edited in (sl.load(tmp_path / "whole", device=store.device), store):
