@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from ..errors import FormatError
-from ..store.annotations import Table
+from ..store.annotations import Table, nullable_type
 from ..store.indexing import columns_by_name, listing
 from .columns import with_columns
 from .source import Source
@@ -210,7 +210,7 @@ def _common_type(columns: list[pd.Series]) -> Any:
         columns = [column for column in columns if column.dtype.kind != "b"] or columns
     dtype = pd.concat([column[column.notna()][:1] for column in columns]).dtype
     if has_gaps and dtype.kind in "iub":
-        return _nullable(dtype)
+        return nullable_type(dtype)
     if dtype.kind == "f" and any(
         column.dtype.kind in "iu" and max(int(column.max()), -int(column.min())) > 2**53
         for column in columns
@@ -221,15 +221,7 @@ def _common_type(columns: list[pd.Series]) -> Any:
 
 def _with_gaps(values: pd.Series, places: np.ndarray) -> pd.Series:
     """``values[places]``, missing where a place is -1, with integers staying integers."""
-    return values.astype(_nullable(values.dtype)).reset_index(drop=True).reindex(places)
-
-
-def _nullable(dtype: Any) -> Any:
-    return (
-        pd.array(np.empty(0, dtype)).dtype
-        if isinstance(dtype, np.dtype) and dtype.kind in "iub"
-        else dtype
-    )
+    return values.astype(nullable_type(values.dtype)).reset_index(drop=True).reindex(places)
 
 
 def _stacked_obsm(sources: Sequence[Source]) -> dict[str, np.ndarray]:

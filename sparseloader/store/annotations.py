@@ -92,13 +92,19 @@ class Table:
         return Table(self.kind, partial(_read_rows, self._source, rows), self._names)
 
 
+def nullable_type(dtype: Any) -> Any:
+    """The type that holds the same values and missing ones, where pandas would otherwise cast."""
+    if isinstance(dtype, np.dtype) and dtype.kind in "iub":
+        return pd.array(np.empty(0, dtype)).dtype
+    return dtype
+
+
 def take_with_gaps(frame: pd.DataFrame, numbers: np.ndarray, names: pd.Index) -> pd.DataFrame:
     """These rows under new names. -1 is a missing row; integers and booleans stay what they are."""
     frame = frame.reset_index(drop=True)
     if (numbers < 0).any():
         for at, dtype in enumerate(frame.dtypes):
-            if isinstance(dtype, np.dtype) and dtype.kind in "iub":
-                frame.isetitem(at, pd.array(frame.iloc[:, at].to_numpy()))
+            frame.isetitem(at, frame.iloc[:, at].astype(nullable_type(dtype)))
     return frame.reindex(numbers).set_axis(names)
 
 
