@@ -9,7 +9,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from ..store.annotations import Table
-from ..store.arguments import whole_number
+from ..store.arguments import check_row_labels, whole_number
 from ..store.store import CSRStore
 from .labels import encode_labels, names_on_all_ranks
 from .permutation import derive_key, permute
@@ -89,12 +89,8 @@ def _codes(store: CSRStore, labels: Any, name: str, across_ranks: bool) -> tuple
         return np.zeros(len(store), np.int64), 1
     if isinstance(labels, str):
         column = store._obs.column(labels)
-    elif np.shape(labels) != (len(store),):
-        raise ValueError(
-            f"{name} must name one column of obs or give one label for each of {len(store):,} "
-            f"rows, and this has shape {tuple(np.shape(labels))}"
-        )
     else:
+        check_row_labels(name, labels, len(store))
         column = Table.of("obs", {name: labels}, len(store)).column(name)
     shard = store._matrix.shard
     given = names_on_all_ranks(shard, column) if shard and across_ranks else None

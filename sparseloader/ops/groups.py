@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
+from ..store.arguments import check_row_labels
 from ..store.store import CSRStore
 
 
@@ -19,11 +20,7 @@ def group_codes(store: CSRStore, by: Any, name: str) -> tuple[np.ndarray, int]:
     labels = store._obs.column(by) if isinstance(by, str) else by
     if isinstance(labels, Tensor):
         labels = labels.detach().cpu().numpy()
-    if np.shape(labels) != (len(store),):
-        raise ValueError(
-            f"{name} must name a column of obs or give one label for each of {len(store):,} rows, "
-            f"and this has shape {np.shape(labels)}"
-        )
+    check_row_labels(name, labels, len(store))
     local, shard = pd.Categorical(labels), store._matrix.shard
     names = local.categories
     if shard is not None:
