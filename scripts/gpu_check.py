@@ -29,7 +29,7 @@ _SECONDS = 450
 _GRACE_SECONDS = 3
 _NO_TESTS_COLLECTED = 5
 #: Time may not last for all the tests, so those of batches and products go first.
-_FIRST_TESTS = ("kernels", "loading", "ops", "store")
+_FIRST_TESTS = ("kernels", "loader", "ops", "store")
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,10 @@ from .errors import FormatError
 
 if TYPE_CHECKING:
     from . import ops
-    from .io import convert, load
-    from .loading.loader import SparseLoader
-    from .loading.split import split
+    from .io.convert import convert
+    from .io.load import load
+    from .loader.loader import SparseLoader
+    from .loader.split import split
     from .store.store import CSRStore
 
 __version__ = "0.1.0"
@@ -20,10 +21,10 @@ __all__ = ["CSRStore", "FormatError", "SparseLoader", "convert", "load", "ops", 
 # Imported on first use, so that the command line can answer without loading torch.
 _HOMES = {
     "CSRStore": ".store.store",
-    "SparseLoader": ".loading.loader",
-    "convert": ".io",
-    "load": ".io",
-    "split": ".loading.split",
+    "SparseLoader": ".loader.loader",
+    "convert": ".io.convert",
+    "load": ".io.load",
+    "split": ".loader.split",
 }
 
 

@@ -1,9 +1,60 @@
-"""The package's own exceptions."""
+"""The package's own exceptions. They carry fields, so that no code reads another's message."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 
 class FormatError(ValueError):
-    """A file, folder or matrix is damaged, or isn't what it was taken for."""
+    """A file, folder or matrix is damaged, or isn't what it was taken for.
+
+    Attributes
+    ----------
+    source : str or None
+        The file or object at fault, where that is known. The message starts with it.
+    """
+
+    def __init__(self, *args: object, source: object = None) -> None:
+        super().__init__(*args)
+        self.source = None if source is None else str(source)
+
+    def __str__(self) -> str:
+        problem = ValueError.__str__(self)
+        return problem if self.source is None else f"{self.source}: {problem}"
+
+
+class CapacityError(MemoryError):
+    """An allocation was refused before it was tried. A caller may know better `advice`."""
+
+    def __init__(self, shortage: str, advice: str = "") -> None:
+        super().__init__(shortage)
+        self.shortage, self.advice = shortage, advice
+
+    def __str__(self) -> str:
+        return f"{self.shortage}. {self.advice}" if self.advice else self.shortage
 
 
 class NotPlainError(ValueError, AttributeError):
     """A store has no plain CSR arrays to show. As an `AttributeError` it lets `hasattr` work."""
+
+
+@contextmanager
+def naming(source: object) -> Iterator[None]:
+    """Give a `FormatError` this source, unless it has one."""
+    try:
+        yield
+    except FormatError as error:
+        if error.source is None:
+            error.source = str(source)
+        raise
+
+
+def listing(names: Iterable[Any], most: int = 8) -> str:
+    """Names for a message: quoted, escaped, and cut short if there are many."""
+    import numpy as np  # the command line starts without it
+
+    names = list(names)
+    shown = ", ".join(repr(n.item() if isinstance(n, np.generic) else n) for n in names[:most])
+    return f"{shown}, ... ({len(names):,} in all)" if len(names) > most else shown or "none"

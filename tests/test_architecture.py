@@ -12,17 +12,18 @@ import sparseloader as sl
 
 PACKAGE = Path(sl.__file__).parent
 FLOORS = [
-    {"errors"},
+    {"errors", "prefetch"},
     {"kernels"},
     {"store"},
+    {"folder"},
     {"io"},
-    {"loading", "ops"},
+    {"loader", "ops"},
     {"bench", "integrations"},
     {"cli"},
 ]
 FLOOR_OF = {place: floor for floor, places in enumerate(FLOORS) for place in places}
 #: One-line delegates, each importing inside its function.
-UPWARD = {("store/store.py", "io"), ("store/operators.py", "ops")}
+UPWARD = {("store/store.py", "io"), ("store/views/operators.py", "ops")}
 OPTIONAL = [
     "anndata",
     "cupy",

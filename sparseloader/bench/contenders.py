@@ -13,9 +13,9 @@ import scipy.sparse as sp
 import torch
 from torch import Tensor
 
-from ..io import load
+from ..io.load import load
 from ..kernels.memory import empty
-from ..loading.loader import SparseLoader
+from ..loader.loader import SparseLoader
 from ..store.store import CSRStore
 
 #: Each call gives a new epoch of ``(row numbers, dense batch)``.

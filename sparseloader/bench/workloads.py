@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import scipy.sparse as sp
 
-from ..store.indexing import listing
+from ..errors import listing
 from .synthetic import synthetic_counts
 
 _DEFAULT_BATCH_SIZES = (128, 1024)
@@ -79,7 +79,7 @@ def _is_count(value: object) -> bool:
 
 
 def _read(path: Path) -> sp.csr_matrix:
-    from ..io import load
+    from ..io.load import load
 
     matrix = load(path, device="cpu").to_scipy().astype(np.float32, copy=False)
     if not min(matrix.shape):

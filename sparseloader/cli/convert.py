@@ -57,10 +57,10 @@ def convert(
     ] = None,
 ) -> None:
     """Convert files of any supported format into one store folder."""
-    from ..io import load
     from ..io.comparing import compare_sampled_rows
-    from ..io.converting import write_store
+    from ..io.convert import write_store
     from ..io.describing import describe
+    from ..io.load import load
     from ..io.opening import Options, open_source
     from ..store.devices import resolve_device
 

@@ -12,9 +12,9 @@ def doctor(
     ] = None,
 ) -> None:
     """Print versions, devices and back ends, check the kernels, and name the fix for a fault."""
-    from ..bench import diagnosis
     from ..bench.report import environment
     from ..store.devices import resolve_device
+    from . import diagnosis
 
     devices = diagnosis.devices() if device is None else [resolve_device(device)]
     for package, version in environment(resolve_device("cpu"))["versions"].items():

@@ -28,7 +28,7 @@ def info(
 
 def report(description: dict[str, Any]) -> str:
     """`describe`'s result as text. It is printed plainly, so no name is taken for markup."""
-    from ..store.capacity import format_bytes
+    from ..store.devices import format_bytes
 
     size = description["disk_bytes"]
     lines = [f"{description['path']}: {description['format']}"]
@@ -41,8 +41,8 @@ def report(description: dict[str, Any]) -> str:
 
 
 def _details(matrix: dict[str, Any]) -> list[str]:
-    from ..store.capacity import format_bytes
-    from ..store.indexing import listing
+    from ..errors import listing
+    from ..store.devices import format_bytes
 
     def about(name: str) -> str:
         return "about " if name in matrix["estimated"] else ""

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ..loading.arguments import named_stores
-from ..loading.loader import SparseLoader
-from ..loading.split import split as split_rows
+from ..loader.arguments import named_stores
+from ..loader.loader import SparseLoader
+from ..loader.split import split as split_rows
 from ..store.indexing import host_rows
 from ..store.store import CSRStore
 

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from ..errors import FormatError
-from ..store.builder import Extent
-from ..store.value_range import ValueRange
+from ..folder.reading import Folder
+from ..store.layouts.canonical import type_name
+from ..store.layouts.plain import Extent
+from ..store.layouts.value_types import ValueRange
 from . import fitting, formats
-from .canonical import type_name
-from .folder.reading import Folder
 from .source import Part, Request, Source, require_rows
 
 #: A matrix of up to this many entries is read whole. Of a larger one, this many are a sample.

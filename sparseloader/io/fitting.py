@@ -9,8 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from ..kernels.csr import index_type
-from ..store.capacity import format_bytes, free_bytes
-from ..store.devices import resolve_device
+from ..store.devices import format_bytes, free_bytes, resolve_device
 
 # What the packed layout typically takes of counts. Only packing tells the true figure.
 _PACKED_BYTES_AN_ENTRY = 1.25

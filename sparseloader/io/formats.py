@@ -15,15 +15,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-from ..errors import FormatError
-from ..store.indexing import listing
-from .folder import reading, staging
-from .folder.manifest import MANIFEST, names_the_format
+from ..errors import FormatError, listing
+from ..folder import replacing
+from ..folder.manifest import MANIFEST, names_the_format
 from .readers import (
     anndata_group,
     hdf5,
     matrix_market,
     npz,
+    store_folder,
     svmlight,
     tenx_folder,
     tenx_hdf5,
@@ -57,7 +57,7 @@ def _anndata(name: str, opened: Any, *extra: str) -> Format:
 
 
 _FEATURES = frozenset({"genome", "feature_types"})
-STORE = Format("store folder", reading.read, reading.parts, frozenset({"obsm"}))
+STORE = Format("store folder", store_folder.read, store_folder.parts, frozenset({"obsm"}))
 H5AD, H5MU = _anndata("h5ad", hdf5.opened), _anndata("h5mu", hdf5.opened, "modality")
 ZARR = _anndata("AnnData zarr", zarr_tree.opened)
 MUDATA_ZARR = _anndata("MuData zarr", zarr_tree.opened, "modality")
@@ -90,8 +90,8 @@ class _Unpacked:
 def identify(path: Path, scratch: Path | None = None) -> tuple[Format, Path]:
     """The format of a file or folder, and the path to hand to its reader."""
     if not path.exists():
-        if names_the_format(staging.set_aside(path)):
-            return STORE, staging.set_aside(path)
+        if names_the_format(replacing.set_aside(path)):
+            return STORE, replacing.set_aside(path)
         if tenx_folder.matrices_at(path):
             return TENX_FOLDER, path
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))

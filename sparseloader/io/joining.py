@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..errors import FormatError
+from ..errors import FormatError, listing
 from ..store.annotations import Table, nullable_type
-from ..store.indexing import columns_by_name, listing
+from ..store.indexing import columns_by_name
 from .columns import with_columns
 from .source import Source
 

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from ..folder.reading import Folder
 from ..kernels.csr import Csr
 from ..store.annotations import Table
-from ..store.packed import Packed
+from ..store.layouts.packed import Packed
 from ..store.store import CSRStore
 from . import formats
 from .columns import selected
-from .folder.reading import Folder
 from .joining import joined
 from .readers import memory, svmlight
 from .source import Request, Source, blaming, choose, choose_obsm, require_rows

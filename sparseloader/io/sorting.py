@@ -17,7 +17,7 @@ import scipy.sparse as sp
 
 from ..errors import FormatError
 from ..kernels.csr import Csr
-from .canonical import canonical, checked_indices, narrowed
+from ..store.layouts.canonical import canonical, checked_indices, narrowed
 
 #: Row numbers, column numbers and values, of one length and not yet checked.
 Entries = tuple[np.ndarray, np.ndarray, np.ndarray]

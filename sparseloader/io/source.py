@@ -12,11 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..errors import FormatError
+from ..errors import FormatError, listing
 from ..kernels.csr import Csr
 from ..store.annotations import Table
-from ..store.capacity import require
-from ..store.indexing import listing
+from ..store.devices import require
 
 # These say something about the machine, and nothing about the file's content.
 _SYSTEM_ERRORS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EMFILE, errno.ENOMEM}
@@ -121,8 +120,8 @@ def blaming(name: object) -> Iterator[None]:
     try:
         yield
     except FormatError as error:
-        if not str(error).startswith(f"{name}: "):
-            error.args = (f"{name}: {error}",)
+        if error.source is None and not str(error).startswith(f"{name}: "):
+            error.source = str(name)
         raise
     except (MemoryError, ImportError, Warning):
         raise

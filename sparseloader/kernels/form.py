@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-ROW_FIELDS = ("r", "s")
-COLUMN_FIELDS = ("c", "a", "b", "lo", "hi")
+ROW_FIELDS = ("row_factor", "row_scale")
+COLUMN_FIELDS = ("column_factor", "column_scale", "shift", "low", "high")
 
 # Bits of `Operands.flags`, repeated in cuda/gather.cu.
 BINARIZE = 1
@@ -18,22 +18,27 @@ LOG1P = 2
 
 @dataclass(frozen=True, eq=False)
 class Form:
-    """``y[i, j] = clip(f(g(x[i, j]) * r[i] * c[j]) * s[i] * a[j] + b[j], lo[j], hi[j])``.
+    """What a stored value `x`, in row `i` and column `j`, becomes::
 
-    `g` binarises if `binarize`, and `f` is `log1p` if `log1p`. A vector that is None has no
-    effect; `lo` and `hi` come together. Vectors are 1-D and on the matrix's device, and all but
-    the two limits are finite. So a zero of `x` becomes one value a column, `fill()`.
+        y = 1 if binarize else x
+        y = y * row_factor[i] * column_factor[j]
+        y = log(1 + y) if log1p else y
+        y = clip(y * row_scale[i] * column_scale[j] + shift[j], low[j], high[j])
+
+    A vector that is None has no effect; `low` and `high` come together. Vectors are 1-D and on
+    the matrix's device, and all but the two limits are finite. So a zero of `x` becomes one value
+    a column, `fill()`.
     """
 
     binarize: bool = False
-    r: Tensor | None = None
-    c: Tensor | None = None
+    row_factor: Tensor | None = None
+    column_factor: Tensor | None = None
     log1p: bool = False
-    s: Tensor | None = None
-    a: Tensor | None = None
-    b: Tensor | None = None
-    lo: Tensor | None = None
-    hi: Tensor | None = None
+    row_scale: Tensor | None = None
+    column_scale: Tensor | None = None
+    shift: Tensor | None = None
+    low: Tensor | None = None
+    high: Tensor | None = None
 
     @property
     def vectors(self) -> dict[str, Tensor]:
@@ -46,10 +51,10 @@ class Form:
 
     def fill(self) -> Tensor | None:
         """What a zero becomes in each column, or None where that is zero by construction."""
-        if self.lo is None:
-            return self.b
-        shift = torch.zeros_like(self.lo) if self.b is None else self.b
-        return shift.clamp(self.lo, self.hi)
+        if self.low is None:
+            return self.shift
+        shift = torch.zeros_like(self.low) if self.shift is None else self.shift
+        return shift.clamp(self.low, self.high)
 
     def take_rows(self, rows: Tensor | slice) -> Form:
         return self._map(ROW_FIELDS, lambda vector: vector[rows])
@@ -72,18 +77,27 @@ class Operands:
     """A form laid out for the compiled kernels: contiguous, and in the type they compute in."""
 
     flags: int
-    r: Tensor | None
-    c: Tensor | None
-    s: Tensor | None
-    #: `[columns, 4]` of a, b, lo and hi, so that an entry fetches all four at once.
+    row_factor: Tensor | None
+    column_factor: Tensor | None
+    row_scale: Tensor | None
+    #: `[columns, 4]` of column_scale, shift, low and high: an entry fetches all at once.
     affine: Tensor | None
+
+    @property
+    def vectors(self) -> tuple[Tensor | None, ...]:
+        return self.row_factor, self.column_factor, self.row_scale, self.affine
 
     @classmethod
     def of(cls, form: Form, real: torch.dtype) -> Operands:
         def cast(vector: Tensor | None) -> Tensor | None:
             return None if vector is None else vector.to(real).contiguous()
 
-        parts = [(form.a, 1.0), (form.b, 0.0), (form.lo, -torch.inf), (form.hi, torch.inf)]
+        parts = [
+            (form.column_scale, 1.0),
+            (form.shift, 0.0),
+            (form.low, -torch.inf),
+            (form.high, torch.inf),
+        ]
         given = next((vector for vector, _ in parts if vector is not None), None)
         affine = None
         if given is not None:
@@ -91,4 +105,10 @@ class Operands:
                 [torch.full_like(given, x) if v is None else v for v, x in parts], 1
             )
         flags = BINARIZE * form.binarize | LOG1P * form.log1p
-        return cls(flags, cast(form.r), cast(form.c), cast(form.s), cast(affine))
+        return cls(
+            flags,
+            cast(form.row_factor),
+            cast(form.column_factor),
+            cast(form.row_scale),
+            cast(affine),
+        )

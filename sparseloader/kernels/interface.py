@@ -32,6 +32,9 @@ class Backend(Protocol):
     def gather(self, matrix: Csr, form: Form, dtype: torch.dtype, real: torch.dtype) -> Gather:
         """Prepare to write dense rows of `dtype`."""
 
+    #: The same straight from packed rows, or None where they are better unpacked first.
+    gather_packed: Callable[[PackedRows, Form, torch.dtype, torch.dtype], Gather] | None
+
     def take(
         self, offsets: Tensor, array: Tensor, rows: Tensor, out_offsets: Tensor, out: Tensor
     ) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..kernels.csr import accumulator_type, widen
 from ..kernels.memory import upload
-from ..store.capacity import require
+from ..store.devices import require
 from ..store.matrix import Matrix
 from ..store.store import CSRStore
 from .arguments import matrix_of

@@ -19,8 +19,8 @@ from torch import Tensor
 
 from ..kernels.csr import Csr, accumulator_type
 from ..kernels.memory import Recycler, empty
-from ..store import algebra
 from ..store.matrix import BLOCK_NNZ, Matrix
+from ..store.views import algebra
 
 #: The density from which dense blocks win, estimated from operation counts. Other devices may
 #: have no sparse tensors at all.

@@ -15,15 +15,14 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from ..errors import listing
 from ..kernels.csr import accumulator_type
 from ..store.arguments import whole_number
-from ..store.capacity import require
-from ..store.chain import is_unnamed
-from ..store.devices import DeviceLike, resolve_device
-from ..store.indexing import listing
+from ..store.devices import DeviceLike, require, resolve_device
 from ..store.matrix import Matrix
 from ..store.reductions import Stats, stats
 from ..store.store import CSRStore
+from ..store.views.steps import is_unnamed
 from . import blockwise, eigenpairs
 from .arguments import matrix_of, tensor_beside
 from .products import without_autocast

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..kernels.csr import accumulator_type
 from ..store.arguments import dense_tensor
-from ..store.capacity import require
+from ..store.devices import require
 from ..store.matrix import Matrix
 from ..store.store import CSRStore
 from .blockwise import dense_blocks

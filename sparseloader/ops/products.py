@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..store.capacity import require
+from ..store.devices import require
 from ..store.matrix import Matrix
 from ..store.store import CSRStore
 from . import blockwise

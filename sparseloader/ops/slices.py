@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ..store.arguments import dense_tensor
-from ..store.broadcasting import WAY_OUT
 from ..store.store import CSRStore
+from ..store.views.operators import WAY_OUT
 from .blockwise import BLOCK_CELLS
 
 

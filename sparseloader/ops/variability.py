@@ -115,7 +115,10 @@ def _unlogged_moments(
 ) -> tuple[int, np.ndarray, np.ndarray]:
     """The number of rows, and each column's mean and variance of ``expm1(y)``."""
     real, n_columns = accumulator_type(matrix.device), matrix.shape[1]
-    ends_in_log = matrix.form.log1p and matrix.form.vectors.keys() <= {"r", "c"}
+    ends_in_log = matrix.form.log1p and matrix.form.vectors.keys() <= {
+        "row_factor",
+        "column_factor",
+    }
     sums = torch.zeros(2 * n_columns + 1, dtype=real, device=matrix.device)
     sums[-1] = matrix.shape[0] if rows is None else len(rows)
     for block in matrix.blocks(rows):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .indexing import listing
+from ..errors import listing
 
 #: ``read(names)`` gives those columns, under any index; ``read(None)`` gives the whole table.
 #: It must be picklable, since stores go to DataLoader workers.

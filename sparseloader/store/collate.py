@@ -10,30 +10,26 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
 
-
-class _FirstRow(Tensor):
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+from ..kernels.torch_private import collated_type
 
 
 class GatheredRows(list[Tensor]):
     def __init__(self, dense: Tensor) -> None:
         super().__init__(dense.unbind())
-        if self:
-            self[0] = self[0].as_subclass(_FirstRow)
+        if self and _FIRST_ROW is not None:
+            self[0] = self[0].as_subclass(_FIRST_ROW)
         self.dense, self.original = dense, tuple(self)
 
 
-def _collate(rows: Any, **options: Any) -> Tensor:
+def _whole_batch(rows: Any) -> Tensor | None:
     untouched = (
         isinstance(rows, GatheredRows)
         and len(rows) == len(rows.original)
         and all(map(operator.is_, rows, rows.original))
     )
-    return rows.dense if untouched else collate_tensor_fn(rows, **options)
+    return rows.dense if untouched else None
 
 
-default_collate_fn_map[_FirstRow] = _collate
+_FIRST_ROW = collated_type(_whole_batch)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..kernels.interface import Gather
 from ..kernels.memory import Recycler, upload
-from .capacity import require
+from .devices import require
 from .indexing import device_rows
 from .matrix import Matrix
 

@@ -1,10 +1,17 @@
-"""Which device a `device=` argument means."""
+"""Which device a `device=` argument means, and refusing an allocation that can't fit it."""
 
 from __future__ import annotations
 
+from pathlib import Path
+
 import torch
 
+from ..errors import CapacityError
+
 DeviceLike = torch.device | str | int | None
+
+# Asking for the free memory takes time, so small allocations go unchecked.
+_CHECKED_BYTES = 1 << 28
 
 
 def resolve_device(device: DeviceLike) -> torch.device:
@@ -27,3 +34,55 @@ def resolve_device(device: DeviceLike) -> torch.device:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise ValueError(f"this build of torch can't use the device {device}") from error
+
+
+def require(n_bytes: int, device: torch.device, what: str, advice: str) -> None:
+    """Raise `MemoryError` unless `device` has room for `what`."""
+    free = free_bytes(device) if n_bytes >= _CHECKED_BYTES else None
+    if free is not None and n_bytes > free:
+        raise CapacityError(
+            f"{what} needs {format_bytes(n_bytes)} ({n_bytes:,} bytes) on {device}, "
+            f"and {format_bytes(free)} ({free:,} bytes) are free",
+            advice,
+        )
+
+
+def free_bytes(device: torch.device) -> int | None:
+    """How much more this process can allocate on `device`, or None where that can't be told."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    if device.type == "cpu":
+        known = [n for n in (_system_free(), _container_free()) if n is not None]
+        return min(known, default=None)
+    return None
+
+
+def format_bytes(n_bytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if n_bytes < 999.5:
+            return f"{n_bytes:.3g} {unit}"
+        n_bytes /= 1000
+    return f"{n_bytes:,.2f} TB"
+
+
+def _system_free() -> int | None:
+    try:
+        fields = _table(Path("/proc/meminfo"))
+        return 1024 * (fields["MemAvailable:"] + fields.get("SwapFree:", 0))
+    except (OSError, KeyError, ValueError):
+        return None
+
+
+def _container_free() -> int | None:
+    group = Path("/sys/fs/cgroup")
+    try:
+        limit, used = (int((group / f"memory.{n}").read_text()) for n in ("max", "current"))
+        stat = _table(group / "memory.stat")
+        return limit - used + stat["file"] - stat["shmem"]  # the page cache gives way
+    except (OSError, KeyError, ValueError):  # "max", for no limit, is a ValueError
+        return None
+
+
+def _table(path: Path) -> dict[str, int]:
+    return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..kernels.csr import accumulator_type, csr_tensor, offsets_of, widen
 from ..kernels.memory import empty
-from .capacity import require
+from .devices import require
 from .matrix import Matrix
 
 _INT32_MAX = 2**31 - 1

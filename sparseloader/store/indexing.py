@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import warnings
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterator, Set
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from ..errors import listing
 from ..kernels.memory import upload
 
 _FORMS = "an int, a slice, a list, array or tensor of ints, or a boolean mask"
@@ -139,10 +140,3 @@ def columns_by_name(wanted: pd.Index, names: pd.Index, missing: str) -> np.ndarr
             stacklevel=1,
         )
     return np.append(np.flatnonzero(~repeated), -1)[found]
-
-
-def listing(names: Iterable[Any], most: int = 8) -> str:
-    """Names for a message: quoted, escaped, and cut short if there are many."""
-    names = list(names)
-    shown = ", ".join(repr(n.item() if isinstance(n, np.generic) else n) for n in names[:most])
-    return f"{shown}, ... ({len(names):,} in all)" if len(names) > most else shown or "none"

@@ -16,11 +16,11 @@ from ..kernels.csr import OUTPUT_TYPES, Csr, accumulator_type
 from ..kernels.form import Form
 from ..kernels.interface import Backend, Gather
 from ..kernels.memory import Recycler, upload
-from . import magnitudes
-from .builder import build_plain, drop_zeros
-from .capacity import require
-from .layout import Layout
+from .devices import require
+from .layouts.interface import Layout
+from .layouts.plain import build_plain, drop_zeros
 from .shard import Shard
+from .views import magnitudes
 
 #: Entries in a block, unless a caller says otherwise. The portable kernels need 200 MB for one.
 BLOCK_NNZ = 1 << 22
@@ -96,7 +96,7 @@ class Matrix:
 
     def form_of(self, rows: np.ndarray | slice) -> Form:
         """The form of these rows alone."""
-        if self.form.r is None and self.form.s is None:
+        if self.form.row_factor is None and self.form.row_scale is None:
             return self.form
         return self.form.take_rows(rows if isinstance(rows, slice) else upload(rows, self.device))
 

@@ -69,7 +69,7 @@ def sums(
         rest = torch.stack([value - middle, (value - middle) ** 2, value != 0]) * absent
     else:
         # A row of nothing but fill values, less those at the places where this row has entries.
-        as_fill = Form(binarize=True, c=fill)
+        as_fill = Form(binarize=True, column_factor=fill)
         spread, offset = ((fill - fill.mean()) ** 2).sum(), fill.mean() - middle
         nonzero = (fill != 0).sum().expand(size)
         whole = torch.stack([count * offset, spread + count * offset**2, nonzero])

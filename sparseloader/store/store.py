@@ -14,20 +14,20 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ..errors import NotPlainError
+from ..errors import NotPlainError, listing
 from ..kernels.csr import Csr
 from ..kernels.memory import Recycler
-from . import exports, steps
+from . import exports
 from .annotations import Table, take_with_gaps
-from .capacity import format_bytes
-from .chain import Chain
 from .collate import GatheredRows
 from .dense import dense_rows
-from .devices import DeviceLike, resolve_device
-from .indexing import host_rows, listing, resolve_columns
+from .devices import DeviceLike, format_bytes, resolve_device
+from .indexing import host_rows, resolve_columns
+from .layouts.packed import Packed
 from .matrix import Matrix
-from .operators import Operators
-from .packed import Packed
+from .views import steps
+from .views.operators import Operators
+from .views.steps import Chain
 
 if TYPE_CHECKING:
     import anndata
@@ -340,7 +340,7 @@ class CSRStore(Operators):
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write a store folder that `load` opens. A view is saved as its values."""
-        from ..io import convert
+        from ..io.convert import convert
 
         convert(self, path, overwrite=overwrite)
 

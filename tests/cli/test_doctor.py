@@ -6,8 +6,7 @@ import torch
 from typer.testing import CliRunner
 
 from sparseloader import kernels
-from sparseloader.bench import diagnosis
-from sparseloader.cli import app
+from sparseloader.cli import app, diagnosis
 from sparseloader.kernels import cuda
 from sparseloader.kernels.cuda import availability, runtime
 from tests.cuda.emulator import emulate

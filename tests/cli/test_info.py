@@ -6,7 +6,7 @@ import torch
 
 import sparseloader as sl
 from sparseloader.cli import main
-from sparseloader.io import describing, fitting, layouts
+from sparseloader.io import arrays, describing, fitting
 from tests.io.files import write_h5ad, write_matrix
 from tests.matrices import counts
 
@@ -50,7 +50,7 @@ def test_the_calls_it_suggests_load_that_matrix_in_that_layout(info, tmp_path):
 
 def test_a_large_matrix_is_sampled_and_says_so(info, tmp_path, monkeypatch):
     monkeypatch.setattr(describing, "SCANNED_NNZ", 100)
-    monkeypatch.setattr(layouts, "BLOCK_NNZ", 50)
+    monkeypatch.setattr(arrays, "BLOCK_NNZ", 50)
     for matrix in (X, X.tocsc()):
         assert f"about {X.nnz} non-zeros" in info(write_h5ad(tmp_path / "a.h5ad", matrix))
 

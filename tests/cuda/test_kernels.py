@@ -86,9 +86,11 @@ def test_each_part_of_the_form_alone(one_order, real):
     x = awkward(37)
     vectors = full_form(*x.shape).vectors
     forms = [Form(binarize=True), Form(log1p=True), replace(full_form(*x.shape), binarize=True)]
-    for names in ("r", "c", "s", "a", "b", "lo hi"):
+    for names in ("row_factor", "column_factor", "row_scale", "column_scale", "shift", "low high"):
         forms.append(Form(**{name: vectors[name] for name in names.split()}))
-    forms.append(Form(lo=vectors["a"], hi=vectors["a"] + 9))  # zeros are clipped too
+    forms.append(
+        Form(low=vectors["column_scale"], high=vectors["column_scale"] + 9)
+    )  # zeros are clipped too
     for form in forms:
         check(x, form, ROWS, dtype=real, real=real)
 

@@ -11,8 +11,8 @@ import sparseloader as sl
 from sparseloader.kernels import cuda
 from sparseloader.kernels.csr import Csr
 from sparseloader.kernels.cuda import runtime
+from sparseloader.store.layouts.packing import pack
 from sparseloader.store.matrix import Matrix
-from sparseloader.store.packed_builder import pack
 from tests.cuda.emulator import KernelFault, emulate
 from tests.cuda.exercises.unpack import exercise
 from tests.kernels import packed_reference as reference

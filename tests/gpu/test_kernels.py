@@ -11,8 +11,8 @@ from sparseloader.kernels.csr import OUTPUT_TYPES, Csr
 from sparseloader.kernels.form import Form
 from sparseloader.ops import blockwise
 from sparseloader.store.annotations import Table
-from sparseloader.store.capacity import free_bytes
-from sparseloader.store.layout import Plain
+from sparseloader.store.devices import free_bytes
+from sparseloader.store.layouts.plain import Plain
 from sparseloader.store.matrix import Matrix
 from tests.cuda import exercises
 from tests.cuda.exercises.gather import as_csr, awkward, check, full_form, gather_guarded

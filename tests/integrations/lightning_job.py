@@ -7,7 +7,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.nn.functional import cross_entropy
 
 from sparseloader.integrations.lightning import SparseDataModule
-from tests.loading.stores import labelled, shard_of
+from tests.loader.stores import labelled, shard_of
 from tests.torchrun import report
 
 

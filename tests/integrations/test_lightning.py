@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import sparseloader as sl
-from tests.loading.stores import flat, labelled, rows_of
+from tests.loader.stores import flat, labelled, rows_of
 from tests.torchrun import torchrun
 
 pytest.importorskip("lightning")

@@ -12,7 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sparseloader as sl
-from sparseloader.store import builder, capacity
+from sparseloader.store import devices
+from sparseloader.store.layouts import plain
 from tests.io.files import assert_holds
 from tests.matrices import counts
 
@@ -220,8 +221,8 @@ def test_a_bare_matrix_needs_no_anndata(monkeypatch):
 
 
 def test_what_cannot_fit_is_refused_with_the_other_tiers(monkeypatch):
-    monkeypatch.setattr(capacity, "_CHECKED_BYTES", 0)
-    monkeypatch.setattr(capacity, "free_bytes", lambda device: 1500)
+    monkeypatch.setattr(devices, "_CHECKED_BYTES", 0)
+    monkeypatch.setattr(devices, "free_bytes", lambda device: 1500)
     needed = 8 * 61 + 3 * X.nnz
     with pytest.raises(
         MemoryError, match=rf"{needed:,} bytes.*1,500 bytes.*packed=True.*mmap=True"
@@ -230,18 +231,18 @@ def test_what_cannot_fit_is_refused_with_the_other_tiers(monkeypatch):
 
 
 def test_off_the_host_a_late_wide_value_means_reading_again_not_a_second_copy(monkeypatch):
-    monkeypatch.setattr(builder, "KEPT_BYTES", 0)
+    monkeypatch.setattr(plain, "KEPT_BYTES", 0)
     blocks = [
         sl.load(np.full((2, 3), value), device="cpu")._matrix.layout.csr for value in (1, 300)
     ]
     allocated = []
     monkeypatch.setattr(
-        builder,
+        plain,
         "empty",
         lambda *args: (
             allocated.append(args[1]) or torch.empty(args[0], dtype=args[1], device=args[2])
         ),
     )
-    layout = builder.stream_plain(lambda: iter(blocks), (4, 3), 12, torch.device("meta"))
+    layout = plain.stream_plain(lambda: iter(blocks), (4, 3), 12, torch.device("meta"))
     assert allocated == [torch.uint16, torch.uint8, torch.uint16, torch.uint16]
     assert layout.offsets.tolist() == [0, 3, 6, 9, 12]

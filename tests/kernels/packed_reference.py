@@ -11,7 +11,7 @@ import torch
 
 from sparseloader.kernels.csr import Csr, index_type
 from sparseloader.kernels.packed import PackedRows
-from sparseloader.store.layout import host_offsets
+from sparseloader.store.layouts.interface import host_offsets
 
 LENGTHS = [0, 1, 31, 32, 33, 63, 64, 65, 255, 256, 257, 0, 1023, 1024, 1025, 2100]
 _GUARD = 64

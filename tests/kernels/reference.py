@@ -47,15 +47,15 @@ def as_scipy(indptr, indices, values, n_columns):
 def random_form(rng, n_rows, n_columns, device):
     """Any mix of the form's parts. The factors inside the logarithm are positive."""
     draws = {
-        "r": rng.uniform(0.01, 0.5, n_rows),
-        "c": rng.uniform(0.01, 0.5, n_columns),
-        "s": rng.uniform(-1, 1, n_rows),
-        "a": rng.uniform(-1, 1, n_columns),
-        "b": rng.uniform(-2, 2, n_columns),
+        "row_factor": rng.uniform(0.01, 0.5, n_rows),
+        "column_factor": rng.uniform(0.01, 0.5, n_columns),
+        "row_scale": rng.uniform(-1, 1, n_rows),
+        "column_scale": rng.uniform(-1, 1, n_columns),
+        "shift": rng.uniform(-2, 2, n_columns),
     }
     parts = {name: vector for name, vector in draws.items() if rng.random() < 0.5}
     if rng.random() < 0.5:
-        parts |= {"lo": rng.uniform(-3, 0.5, n_columns), "hi": rng.uniform(0.5, 3, n_columns)}
+        parts |= {"low": rng.uniform(-3, 0.5, n_columns), "high": rng.uniform(0.5, 3, n_columns)}
     vectors = {name: torch.from_numpy(vector).to(device) for name, vector in parts.items()}
     return Form(binarize=bool(rng.random() < 0.3), log1p=bool(rng.random() < 0.6), **vectors)
 
@@ -63,6 +63,10 @@ def random_form(rng, n_rows, n_columns, device):
 def apply_form(form, dense):
     v = {name: vector.cpu().numpy() for name, vector in form.vectors.items()}
     r, s = (v[name][:, None] if name in v else 1 for name in "rs")
-    y = ((dense != 0).astype(np.float64) if form.binarize else dense) * r * v.get("c", 1)
-    y = (np.log1p(y) if form.log1p else y) * s * v.get("a", 1) + v.get("b", 0)
-    return np.clip(y, v.get("lo", -np.inf), v.get("hi", np.inf))
+    y = (
+        ((dense != 0).astype(np.float64) if form.binarize else dense)
+        * r
+        * v.get("column_factor", 1)
+    )
+    y = (np.log1p(y) if form.log1p else y) * s * v.get("column_scale", 1) + v.get("shift", 0)
+    return np.clip(y, v.get("low", -np.inf), v.get("high", np.inf))

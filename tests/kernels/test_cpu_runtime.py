@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import sparseloader as sl
-from sparseloader.kernels.cpu import team
+from sparseloader.kernels.cpu import compiler
 from tests.matrices import counts
 
 GATHER = """
@@ -37,7 +37,7 @@ def python(code, cwd=Path(sl.__file__).parents[1], **env):
 @pytest.mark.parametrize("n_threads", [1, 2, 5])
 def test_callers_on_many_threads_get_their_own_rows(monkeypatch, openmp, n_threads):
     if not openmp:
-        monkeypatch.setattr(team, "_openmp", None)
+        monkeypatch.setattr(compiler._threads, "_team", None)
     monkeypatch.setattr(torch, "get_num_threads", lambda: n_threads)
     matrix = counts(300, 700)
     store, dense = sl.load(matrix, device="cpu"), matrix.toarray()

@@ -1,4 +1,5 @@
 import mmap
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -6,8 +7,7 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from sparseloader.kernels import backend_for, cpu, portable
-from sparseloader.kernels.cpu import dense_rows
+from sparseloader.kernels import backend_for, portable
 from sparseloader.kernels.csr import OUTPUT_TYPES, VALUE_TYPES, Csr
 from sparseloader.kernels.form import Form
 from tests.kernels.reference import (
@@ -41,12 +41,11 @@ def kernels(request, device, monkeypatch):
     if "streamed" in request.param:
         if device.type != "cpu":
             pytest.skip("only the CPU streams")
-        if request.param == "streamed":
-            monkeypatch.setattr(dense_rows, "STREAM_BYTES", 0)
-        else:
-            monkeypatch.setitem(
-                cpu.gather.__globals__, "rows_in_place", lambda count, _: count // 2
-            )
+        module = import_module("sparseloader.kernels.cpu.gather")
+        share = 1.0 if request.param == "streamed" else 0.5
+        monkeypatch.setattr(module, "CACHED_BYTES", 0)
+        monkeypatch.setattr(module.Streaming, "SHARES", ((share, 1.0),))
+        monkeypatch.setattr(module, "_streaming", lambda *_: module.Streaming())
     return portable if request.param == "portable" else backend_for(device)
 
 
@@ -109,7 +108,7 @@ def test_any_form_equals_numpys(kernels, device, dtype, n_columns, seed):
 
 def test_a_row_out_of_range_is_zeros_even_with_a_fill(kernels, device):
     csr = as_csr(np.array([0, 1]), np.array([2]), np.array([5], np.uint8), 4, device)
-    form = Form(b=torch.ones(4, dtype=torch.float64, device=device))
+    form = Form(shift=torch.ones(4, dtype=torch.float64, device=device))
     out = gathered(kernels, csr, [1, 0, -2, 2**63 - 1, -(2**63), -1], form=form)
     assert out.tolist() == [[0] * 4, [1, 1, 6, 1], [0] * 4, [0] * 4, [0] * 4, [1, 1, 6, 1]]
 
@@ -154,7 +153,7 @@ def test_log1p_is_accurate_over_the_whole_range(kernels, device, real):
 def test_clipping_keeps_nan(kernels, device):
     ones = torch.ones(3, dtype=torch.float64, device=device)
     csr = one_row(np.array([np.nan, np.inf, -np.inf], np.float32), device)
-    out = gathered(kernels, csr, [0], form=Form(lo=-ones, hi=ones))
+    out = gathered(kernels, csr, [0], form=Form(low=-ones, high=ones))
     np.testing.assert_array_equal(as_numpy(out[0]), [np.nan, 1, -1])
 
 

@@ -1,11 +1,12 @@
 from dataclasses import replace
+from importlib import import_module
 
 import numpy as np
 import pytest
 import torch
 
 from sparseloader.kernels import cpu
-from sparseloader.kernels.cpu import dense_rows, gather_packed
+from sparseloader.kernels.cpu import gather_packed
 from sparseloader.kernels.cpu.pack import pack
 from sparseloader.kernels.form import Form
 from tests.kernels import packed_reference as reference
@@ -100,7 +101,7 @@ def test_the_packer_writes_the_reference_s_bytes(n_columns, value_type):
 )
 def test_the_fused_gather(monkeypatch, n_columns, value_type, dtype, streamed):
     if streamed:
-        monkeypatch.setattr(dense_rows, "STREAM_BYTES", 0)
+        monkeypatch.setattr(import_module("sparseloader.kernels.cpu.gather"), "STREAM_BYTES", 0)
     rng, rows = np.random.default_rng(n_columns), reference.random_rows(n_columns, 1)
     if value_type == torch.float16:
         rows = [(ranks, [b + 0x3C00 for b in bits]) for ranks, bits in rows]  # 1 to 1.25

@@ -145,7 +145,7 @@ def test_mismatches_name_both_sides(device):
 
 
 def test_a_product_that_cannot_fit_is_refused(device, monkeypatch):
-    monkeypatch.setattr("sparseloader.store.capacity.free_bytes", lambda device: 1 << 20)
+    monkeypatch.setattr("sparseloader.store.devices.free_bytes", lambda device: 1 << 20)
     store = sl.load(sp.csr_matrix((100_000, 1), dtype=np.float32), device=device)
     with pytest.raises(MemoryError, match="100,000 x 1,000"):
         store @ torch.ones(1, 1000, device=device)

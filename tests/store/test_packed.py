@@ -12,10 +12,11 @@ from sparseloader.bench.synthetic import synthetic_counts
 from sparseloader.errors import FormatError
 from sparseloader.kernels import cpu, portable
 from sparseloader.kernels.csr import VALUE_TYPES
-from sparseloader.store import capacity, packed_builder
+from sparseloader.store import devices
+from sparseloader.store.layouts import packing
+from sparseloader.store.layouts.packed import Packed
+from sparseloader.store.layouts.packing import Packer, Survey, pack
 from sparseloader.store.matrix import Matrix
-from sparseloader.store.packed import Packed
-from sparseloader.store.packed_builder import Packer, Survey, pack
 from tests.kernels import packed_reference as reference
 from tests.kernels.reference import as_csr
 from tests.matrices import counts
@@ -150,9 +151,9 @@ def test_a_source_that_changes_between_passes_is_refused(x, change):
 
 
 def test_too_large_is_refused_early(x, monkeypatch):
-    monkeypatch.setattr(packed_builder, "_SAMPLE_NNZ", 100)
-    monkeypatch.setattr(capacity, "_CHECKED_BYTES", 0)
-    monkeypatch.setattr(capacity, "free_bytes", lambda device: 1000)
+    monkeypatch.setattr(packing, "_SAMPLE_NNZ", 100)
+    monkeypatch.setattr(devices, "_CHECKED_BYTES", 0)
+    monkeypatch.setattr(devices, "free_bytes", lambda device: 1000)
     with pytest.raises(MemoryError, match=r"low estimate.*mmap=True"):
         packed_from(x, step=10)
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, StackDataset, Subset, default_collate
 
 import sparseloader as sl
-from sparseloader.store import capacity
+from sparseloader.store import devices
 from tests.matrices import as_numpy, counts
 
 MATRIX = counts(20, 11)
@@ -351,8 +351,8 @@ def test_copies_and_pickles(store):
 
 
 def test_what_cannot_fit_is_refused_before_allocating(store, monkeypatch):
-    monkeypatch.setattr(capacity, "_CHECKED_BYTES", 0)
-    monkeypatch.setattr(capacity, "free_bytes", lambda device: 100)
+    monkeypatch.setattr(devices, "_CHECKED_BYTES", 0)
+    monkeypatch.setattr(devices, "free_bytes", lambda device: 100)
     with pytest.raises(MemoryError, match=r"880 bytes.*100 bytes.*fewer rows"):
         store[:]
     for too_much in (store.to_scipy, lambda: store.take(slice(None))):
@@ -361,7 +361,7 @@ def test_what_cannot_fit_is_refused_before_allocating(store, monkeypatch):
 
 
 def test_a_dense_result_of_terabytes_is_refused(device):
-    if capacity.free_bytes(device) is None:
+    if devices.free_bytes(device) is None:
         pytest.skip("this system doesn't tell its free memory")
     with pytest.raises(MemoryError, match=r"4\.00 TB"):
         sl.load(sp.csr_matrix((10**6, 10**6)), device=device)[:]

@@ -17,7 +17,8 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from ...io import convert, load
+from ...io.convert import convert
+from ...io.load import load
 from ..isolation import in_fresh_process, peak_bytes
 from ..report import Comparison
 from ..settings import Settings

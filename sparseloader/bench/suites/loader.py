@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ...io import load
+from ...io.load import load
 from ...store.store import CSRStore
 from ..contenders import Contender, Job, drain, floor, scipy_baselines, sparseloader
 from ..report import Comparison

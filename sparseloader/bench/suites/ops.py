@@ -16,8 +16,8 @@ import scipy.sparse as sp
 import torch
 
 from ... import kernels, ops
-from ...io import load
-from ...loading.loader import SparseLoader
+from ...io.load import load
+from ...loader.loader import SparseLoader
 from ...store.store import CSRStore
 from ..contenders import TARGET_SUM, drain, from_loader
 from ..isolation import in_fresh_process, peak_bytes

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
-from ...io import convert, load
+from ...io.convert import convert
+from ...io.load import load
 from .. import page_cache
 from ..contenders import Job, drain, sparseloader
 from ..gpu_contenders import torch_coo

@@ -11,9 +11,9 @@ import scipy.sparse as sp
 import torch
 from torch import Tensor
 
-from ...io import load
-from ...loading.loader import SparseLoader
-from ...loading.outputs import RankedBatch
+from ...io.load import load
+from ...loader.loader import SparseLoader
+from ...loader.outputs import RankedBatch
 from ..contenders import Job, drain
 from ..report import Comparison
 from ..settings import Settings

@@ -16,8 +16,9 @@ import numpy as np
 import scipy.sparse as sp
 import torch
 
-from ...io import convert, load
-from ...loading.loader import SparseLoader
+from ...io.convert import convert
+from ...io.load import load
+from ...loader.loader import SparseLoader
 from .. import page_cache
 from ..isolation import in_fresh_process, peak_bytes
 from ..report import Comparison

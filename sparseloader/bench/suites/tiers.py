@@ -9,8 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ...io import convert, load
-from ...loading.order import Order
+from ...io.convert import convert
+from ...io.load import load
+from ...loader.order import Order
 from .. import page_cache
 from ..contenders import Job, drain, sparseloader
 from ..report import Comparison

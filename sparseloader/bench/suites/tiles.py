@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ... import kernels
-from ...io import load
+from ...io.load import load
 from ...kernels.cuda import launchers
 from ...store.matrix import Matrix
 from ..contenders import Contender, Job, drain, floor

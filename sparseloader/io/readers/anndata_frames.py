@@ -13,9 +13,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ...errors import FormatError
-from ...store.indexing import listing
-from ..canonical import integers
+from ...errors import FormatError, listing
+from ...store.layouts.canonical import integers
 from . import nodes, zarr_chunks
 
 _PER_ROW = ("codes", "values", "mask")

@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ...errors import FormatError
+from ...errors import FormatError, listing
 from ...kernels.csr import Csr
 from ...store.annotations import Table
-from ...store.indexing import listing
 from ..source import ChoiceError, Part, Request, Source, choose
 from . import nodes
 from .anndata_frames import read_frame

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...errors import FormatError
-from ...store.indexing import listing
-from ..canonical import checked_shape
-from ..layouts import Compressed, Dense, Stored
+from ...errors import FormatError, listing
+from ...store.layouts.canonical import checked_shape
+from ..arrays import Compressed, Dense, Stored
 from ..source import choose
 from . import nodes, zarr_chunks
 

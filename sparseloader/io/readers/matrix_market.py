@@ -20,9 +20,9 @@ import scipy.io
 
 from ...errors import FormatError
 from ...kernels.csr import Csr
-from ..canonical import checked_shape
+from ...store.layouts.canonical import checked_shape
+from ..arrays import Dense
 from ..compression import MAX_DEFLATE_RATIO
-from ..layouts import Dense
 from ..sorting import Entries, sorted_blocks
 from ..source import Part, Request, Source, blaming, numbered
 from . import text

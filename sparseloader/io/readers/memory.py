@@ -21,10 +21,10 @@ from torch import Tensor
 from ...errors import FormatError
 from ...kernels.csr import Csr
 from ...store.annotations import Table
-from ...store.capacity import require
-from ...store.layout import host_offsets
-from ..canonical import checked_indices, checked_indptr, checked_shape
-from ..layouts import Compressed, Coordinates, Dense, Stored
+from ...store.devices import require
+from ...store.layouts.canonical import checked_indices, checked_indptr, checked_shape
+from ...store.layouts.interface import host_offsets
+from ..arrays import Compressed, Coordinates, Dense, Stored
 from ..source import Request, Source, blaming, choose, choose_obsm, numbered
 from .anndata_matrices import choose_matrix, stored_matrix
 

@@ -15,9 +15,9 @@ from numpy.lib import format as npy
 
 from ...errors import FormatError
 from ...kernels.csr import Csr
-from ..canonical import checked_shape
+from ...store.layouts.canonical import checked_shape
+from ..arrays import Stored
 from ..compression import MAX_DEFLATE_RATIO
-from ..layouts import Stored
 from ..source import Part, Request, Source, blaming, numbered
 from . import nodes
 from .memory import from_arrays

@@ -20,7 +20,7 @@ import pandas as pd
 from ...errors import FormatError
 from ...kernels.csr import Csr
 from ...store.annotations import Table
-from ..canonical import canonical, checked_indptr, checked_shape
+from ...store.layouts.canonical import canonical, checked_indptr, checked_shape
 from ..source import Part, Request, Source, blaming
 from . import text
 

@@ -9,9 +9,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from ...errors import FormatError
+from ...errors import FormatError, listing
 from ...store.annotations import Table
-from ...store.indexing import listing
 from ..source import Part, Request, Source, blaming
 from . import matrix_market, text
 from .tenx_features import with_features

@@ -11,12 +11,11 @@ from typing import Any
 
 import pandas as pd
 
-from ...errors import FormatError
+from ...errors import FormatError, listing
 from ...kernels.csr import Csr
 from ...store.annotations import Table
-from ...store.indexing import listing
-from ..canonical import checked_shape
-from ..layouts import Compressed
+from ...store.layouts.canonical import checked_shape
+from ..arrays import Compressed
 from ..source import ChoiceError, Part, Request, Source, choose
 from . import hdf5, nodes
 from .tenx_features import with_features

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from ...errors import FormatError
-from ..canonical import checked_indptr
-from ..layouts import BLOCK_NNZ, Compressed
+from ...store.layouts.canonical import checked_indptr
+from ..arrays import BLOCK_NNZ, Compressed
 
 # Fewer stored zeros than this can fill a chunk by chance: an array's last chunk may be tiny.
 _SUSPECT_ZEROS = 16

@@ -1,6 +1,7 @@
 """The CPU back end: numba kernels, cached on disk, on `torch.get_num_threads()` threads."""
 
 from .gather import gather
+from .gather_packed import gather_packed
 from .moments import moments
 from .products import gram, matmul, matmul_transposed
 from .rank import rank
@@ -14,6 +15,7 @@ LAUNCH_BYTES = 4 << 20  # batches made early must still be in the cache when the
 
 __all__ = [
     "gather",
+    "gather_packed",
     "gram",
     "matmul",
     "matmul_transposed",

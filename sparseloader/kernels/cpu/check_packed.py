@@ -14,9 +14,10 @@ from numba import uint64
 
 from ..packed import BLOCK, PackedRows
 from .bit_fields import bit_length, header_words, read_fields, widths_of, words_for
-from .compiler import claim, launch, threads_for
+from .compiler import claim, launch
 from .intrinsics import advance, on_stack
 from .numbers import inlined
+from .threads import threads_for
 
 _GRAIN = 64
 _OFFSETS, _SIZE, _WIDTH, _COLUMN, _ZERO = range(1, 6)

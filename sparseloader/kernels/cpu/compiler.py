@@ -1,9 +1,10 @@
 """Turning a Python function over pointers into a cached, multi-threaded kernel.
 
 A kernel is written like CUDA's: ``kernel(work, *arguments)`` runs on every thread, and each
-claims its part with `claim(work, ...)`. Tensors arrive as pointers to their element type, ints
-as int64 and floats as float64. Pointers are read from the tensors at each launch, because torch
-moves a tensor's memory when it shares it with another process.
+claims its part with `claim(work, ...)`, so any one of them may end up doing it all.
+Tensors arrive as pointers to their element type, ints as int64 and floats as float64. Pointers
+are read from the tensors at each launch, because torch moves a tensor's memory when it shares it
+with another process.
 """
 
 from __future__ import annotations
@@ -25,12 +26,9 @@ from numba import types
 from numba.extending import intrinsic
 from torch import Tensor
 
-from . import team
-from .intrinsics import fetch_add
+from .intrinsics import Pointer, atomic_add
 from .numbers import BFLOAT16, FLOAT16, inlined
-
-#: Under this many bytes touched, waking other threads costs more than it saves.
-_PARALLEL_BYTES = 1 << 17
+from .threads import ENTRY, Entry, Threads
 
 #: A kernel's argument. A dtype stands for an absent array: a null pointer of that type.
 Argument = Tensor | torch.dtype | int | float
@@ -39,13 +37,8 @@ Argument = Tensor | torch.dtype | int | float
 @inlined
 def claim(work: Any, total: int, grain: int) -> tuple[int, int]:
     """The next range of at most `grain` items out of `total`; empty once all are taken."""
-    first = min(fetch_add(work, grain), total)
+    first = min(atomic_add(work, grain), total)
     return first, min(first + grain, total)
-
-
-def threads_for(n_bytes: int) -> int:
-    """How many threads a job that touches this much memory should run on."""
-    return team.size() if n_bytes >= _PARALLEL_BYTES else 1
 
 
 def launch(kernel: Any, n_threads: int, *arguments: Argument) -> None:
@@ -73,7 +66,7 @@ _PADDING = 8
 
 
 def _entry(block: Any) -> None:
-    # `_specialise` gives each copy of this function its own `kernel` and `unpack`.
+    # `_compile` gives each copy of this function its own `kernel` and `unpack`.
     kernel(*unpack(block))  # type: ignore[name-defined]  # noqa: F821
 
 
@@ -95,37 +88,51 @@ def _specialise(kernel: Any, kinds: tuple[Any, ...]) -> Callable[..., None]:
 
         return packed(block), emit
 
-    # numba keys its cache by the function's name and its own file's age. A name for each
-    # specialisation and version of the sources means that nothing stale is ever loaded, and that
-    # processes compiling different types at once can't overwrite each other's files.
-    source = kernel.py_func
-    identity = f"{source.__module__}{members}{_source_digest(source.__module__)}"
-    name = f"{source.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
-    namespace = {"__name__": __name__, "kernel": kernel, "unpack": unpack}
-    function = FunctionType(_entry.__code__, namespace, name)
-    function.__qualname__ = name
-    compiled = _with_disk_cache(function, types.void(types.CPointer(types.int64)))
+    compiled = _compile(kernel, unpack, str(members))
     layout = struct.Struct("".join("d" if kind is float else "q" for kind in kinds))
     block_type = ctypes.c_int64 * (len(kinds) + 2 * _PADDING)
-    entry = team.Entry(compiled.address)
+    function = compiled.address
+    alone = Entry(function)
 
     # `_owner` keeps the machine code alive.
     def run(n_threads: int, *words: int | float, _owner: object = compiled) -> None:
         block = block_type()
         layout.pack_into(block, 0, *words)
-        team.run(entry, block, n_threads)
+        if n_threads == 1:
+            alone(block)
+        else:
+            _threads.run(function, ctypes.addressof(block), n_threads)
 
     return run
 
 
-def _with_disk_cache(function: Callable[..., None], signature: Any) -> Any:
+@inlined
+def _as_it_is(block: Pointer) -> tuple[Pointer]:
+    return (block,)
+
+
+@cache
+def _compile(kernel: Any, unpack: Any = _as_it_is, variant: str = "") -> Any:
+    """The C function ``kernel(*unpack(block))``, from numba's disk cache if it is there."""
+    # numba keys its cache by the function's name and its own file's age. A name for each
+    # specialisation and version of the sources means that nothing stale is ever loaded, and that
+    # processes compiling different types at once can't overwrite each other's files.
+    source = kernel.py_func
+    identity = f"{source.__module__}{variant}{_source_digest(source.__module__)}"
+    name = f"{source.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
+    namespace = {"__name__": __name__, "kernel": kernel, "unpack": unpack}
+    function = FunctionType(_entry.__code__, namespace, name)
+    function.__qualname__ = name
     # numba tries NUMBA_CACHE_DIR, the package's __pycache__ and the user's cache folder.
     try:
-        return numba.cfunc(signature, cache=True, error_model="numpy")(function)
+        return numba.cfunc(ENTRY, cache=True, error_model="numpy")(function)
     except (RuntimeError, OSError):
-        compiled = numba.cfunc(signature, error_model="numpy")(function)
+        compiled = numba.cfunc(ENTRY, error_model="numpy")(function)
         _warn_uncached()
         return compiled
+
+
+_threads = Threads(_compile)
 
 
 @cache

@@ -7,66 +7,73 @@ tile at a time: it is filled whole, in place or in a scratch line that is then s
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
-from torch import Tensor
 
 from ..csr import index_type
-from ..form import Form, Operands
+from ..form import Form
 from ..interface import Gather
 from ..packed import BITS_OF_SIZE, PackedRows
 from .bit_fields import cast_like
-from .compiler import Argument, claim, prepare, threads_for, word
-from .dense_rows import fill_span, is_streamed, row_span, stream_out
-from .intrinsics import LINE, address, advance, fence, fetch_add, item_size, on_stack, prefetch
+from .compiler import Argument, claim, prepare, word
+from .gather import batch_launcher, fill_span, is_streamed, row_span, stream_out
+from .intrinsics import (
+    LINE,
+    Pointer,
+    address,
+    advance,
+    atomic_add,
+    fence,
+    item_size,
+    on_stack,
+    prefetch,
+)
 from .numbers import inlined
-from .transform import RUN, encode_run, prefetch_factors
+from .transform import RUN, encode_run, form_arguments, prefetch_factors
 from .unpack import decode, open_row, prefetch_row
 
 #: A longer row is made in place: a scratch line for it wouldn't stay in the cache.
 _MAX_LINE_BYTES = 4 << 20
-_CLAIMS_A_THREAD = 16
 
 
 def gather_packed(packed: PackedRows, form: Form, dtype: torch.dtype, real: torch.dtype) -> Gather:
-    operands, fill, n_columns = Operands.of(form, real), form.fill(), packed.n_columns
-    vectors = (operands.r, operands.c, operands.s, operands.affine)
+    fill, n_columns = form.fill(), packed.n_columns
+    room = n_columns + 2 * LINE  # a line moves to match its target's place in a cache line
     fixed = (
         packed.indptr, packed.word_offsets, packed.words, packed.words.shape[0],
         packed.columns if packed.is_renumbered else index_type(n_columns),
-        BITS_OF_SIZE[packed.value_type.itemsize], packed.value_type,
-        operands.flags, *(real if vector is None else vector for vector in vectors),
-        dtype if fill is None else fill.to(dtype), packed.n_rows, n_columns,
+        BITS_OF_SIZE[packed.value_type.itemsize], packed.value_type, *form_arguments(form, real),
+        dtype if fill is None else fill.to(dtype), packed.n_rows, n_columns, room,
     )  # fmt: skip
-    room = n_columns + 2 * LINE  # a line moves to match its target's place in a cache line
-    kernel = prepare(_gather_packed, *fixed, torch.int64, 0, 0, dtype, 0, torch.int64, dtype)
+    kernel = prepare(_gather_packed, *fixed, dtype, torch.int64, torch.int64, 0, 0, 0, dtype)
 
-    def run(rows: Tensor, out: Tensor) -> None:
-        count, n_bytes = rows.numel(), out.nbytes
-        n_threads = threads_for(n_bytes)
-        grain = max(1, count // (_CLAIMS_A_THREAD * n_threads))
-        scratch: tuple[Argument, ...] = (dtype, 0, torch.int64)
-        if is_streamed(n_bytes) and n_columns * dtype.itemsize <= _MAX_LINE_BYTES:
-            scratch = (out.new_empty(n_threads * room), room, rows.new_zeros(1))
-        kernel(n_threads, *map(word, (*fixed, rows, count, grain, *scratch, out)))
+    def launch(
+        n_threads: int, rows: int, count: int, grain: int, n_streamed: int, out: int
+    ) -> None:
+        scratch: tuple[Argument, ...] = (dtype, torch.int64)
+        if n_columns * dtype.itemsize > _MAX_LINE_BYTES:
+            n_streamed = 0
+        if n_streamed:
+            host = packed.indptr
+            scratch = (host.new_empty(n_threads * room, dtype=dtype), host.new_zeros(1))
+        kernel(n_threads, *map(word, (*fixed, *scratch)), rows, count, grain, n_streamed, out)
 
-    return run
+    return batch_launcher(launch)
 
 
 @inlined
 def _gather_packed(
-    work: Any, indptr: Any, word_offsets: Any, words: Any, n_words: int, columns: Any,
-    bits_type: Any, value_type: Any, flags: int, r: Any, c: Any, s: Any, affine: Any,
-    fill: Any, n_rows: int, n_columns: int,
-    rows: Any, count: int, grain: int, lines: Any, room: int, taken: Any, out: Any,
+    work: Pointer, indptr: Pointer, word_offsets: Pointer, words: Pointer, n_words: int,
+    columns: Pointer, bits_type: Pointer, value_type: Pointer,
+    flags: int, row_factor: Pointer, column_factor: Pointer, row_scale: Pointer, affine: Pointer,
+    fill: Pointer, n_rows: int, n_columns: int, room: int, lines: Pointer, taken: Pointer,
+    rows: Pointer, count: int, grain: int, n_streamed: int, out: Pointer,
 ) -> None:  # fmt: skip
-    """Each thread takes `room` elements of `lines`, counted in `taken`; none means in place."""
-    form, stream = (flags, r, c, s, affine), room > 0
+    """To stream rows, each thread takes `room` elements of `lines`, counted in `taken`."""
+    form = (flags, row_factor, column_factor, row_scale, affine)
     indices, bits = on_stack(columns, RUN), on_stack(bits_type, RUN)
-    data, values, cells = cast_like(value_type, bits), on_stack(r, RUN), on_stack(out, RUN)
-    scratch = advance(lines, fetch_add(taken, room)) if stream else lines
-    for j in range(room):
+    data, values, cells = cast_like(value_type, bits), on_stack(row_factor, RUN), on_stack(out, RUN)
+    scratch = advance(lines, atomic_add(taken, room)) if n_streamed else lines
+    for j in range(room if n_streamed else 0):
         scratch[j] = 0
     first, last = claim(work, count, grain)
     while first < last:
@@ -81,6 +88,7 @@ def _gather_packed(
 
             row, start, end = row_span(indptr, n_rows, rows[slot])
             line = target = advance(out, slot * n_columns)
+            stream = is_streamed(slot, count, n_streamed)
             if stream:
                 shift = (address(target) - address(scratch) & LINE - 1) // item_size(out)
                 line = advance(scratch, shift)
@@ -98,5 +106,5 @@ def _gather_packed(
             if stream:
                 stream_out(target, line, n_columns)
         first, last = claim(work, count, grain)
-    if stream:
+    if n_streamed:
         fence()

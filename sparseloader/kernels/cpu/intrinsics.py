@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
+
+#: In a kernel, the address of an array's first element. It is indexed as the array would be.
+Pointer: TypeAlias = Any
 
 #: Bytes in a cache line.
 LINE = 64
@@ -74,13 +77,41 @@ def on_stack(typing: Any, pointer: Any, count: Any) -> Any:
 
 
 @intrinsic
-def fetch_add(typing: Any, pointer: Any, amount: Any) -> Any:
-    """Add to an int64 atomically, and return what it held."""
+def atomic_add(typing: Any, pointer: Any, amount: Any) -> Any:
+    """Add to an int64, and return what it held. Like the next two, it orders all memory."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.atomic_rmw("add", args[0], args[1], "monotonic")
+        return builder.atomic_rmw("add", args[0], args[1], "seq_cst")
 
     return types.int64(pointer, types.int64), emit
+
+
+@intrinsic
+def atomic_read(typing: Any, pointer: Any) -> Any:
+    return types.int64(pointer), lambda _, builder, __, args: builder.load_atomic(
+        args[0], "seq_cst", 8
+    )
+
+
+@intrinsic
+def atomic_swap(typing: Any, pointer: Any, expected: Any, new: Any) -> Any:
+    """Store `new` in an int64 if it holds `expected`, and return whether it did."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.extract_value(builder.cmpxchg(*args, "seq_cst"), 1)
+
+    return types.boolean(pointer, types.int64, types.int64), emit
+
+
+@intrinsic
+def call_address(typing: Any, function: Any, first: Any, second: Any, third: Any) -> Any:
+    """Call the C function at an address. It may take up to three integers or pointers."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        prototype = ir.FunctionType(ir.VoidType(), [_I64] * 3)
+        builder.call(builder.inttoptr(args[0], prototype.as_pointer()), args[1:])
+
+    return types.void(*[types.int64] * 4), emit
 
 
 @intrinsic
@@ -158,6 +189,22 @@ def in_range(typing: Any, numbers: Any, low: Any, high: Any) -> Any:
         return builder.bitcast(builder.and_(above, below), _I64)
 
     return types.uint64(numbers, numbers.dtype, numbers.dtype), emit
+
+
+@intrinsic(prefer_literal=True)
+def all_below(typing: Any, numbers: Any, limit: Any) -> Any:
+    """Whether eight integers are all from 0 up to a constant `limit`, which is a power of two."""
+    if not isinstance(limit, types.IntegerLiteral):
+        return None
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        width = numbers.dtype.bitwidth
+        eight = ir.IntType(8 * width)
+        high_bits = sum(((1 << width) - limit.literal_value) << width * k for k in range(8))
+        loaded = builder.load(builder.bitcast(args[0], eight.as_pointer()), align=1)
+        return builder.icmp_unsigned("==", builder.and_(loaded, eight(high_bits)), eight(0))
+
+    return types.boolean(numbers, limit), emit
 
 
 @intrinsic

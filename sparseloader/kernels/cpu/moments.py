@@ -9,10 +9,11 @@ from numba import njit
 from torch import Tensor
 
 from ..csr import Csr
-from ..form import Form, Operands
-from .compiler import claim, launch, threads_for
+from ..form import Form
+from .compiler import claim, launch
 from .intrinsics import address, advance, on_stack
 from .numbers import inlined
+from .threads import threads_for
 from .transform import RUN, source_arguments, transform
 
 _GRAIN = 64
@@ -20,7 +21,7 @@ _GRAIN = 64
 
 def moments(matrix: Csr, form: Form, axis: int, center: Tensor | None) -> Tensor:
     real, n_threads = torch.float64, threads_for(matrix.nbytes)
-    source = source_arguments(matrix, Operands.of(form, real), real)
+    source = source_arguments(matrix, form, real)
     arguments = (*source, matrix.n_rows, real if center is None else center)
     if axis:
         sums = matrix.indptr.new_empty(matrix.n_rows, 4, dtype=real)
@@ -46,10 +47,10 @@ def _add_run(sums: Any, values: Any, count: int) -> None:
 @inlined
 def _row_moments(
     work: Any, indptr: Any, indices: Any, data: Any,
-    flags: int, r: Any, c: Any, s: Any, affine: Any,
+    flags: int, row_factor: Any, column_factor: Any, row_scale: Any, affine: Any,
     n_rows: int, center: Any, out: Any,
 ) -> None:  # fmt: skip
-    form, values = (flags, r, c, s, affine), on_stack(r, RUN)
+    form, values = (flags, row_factor, column_factor, row_scale, affine), on_stack(row_factor, RUN)
     first, last = claim(work, n_rows, _GRAIN)
     while first < last:
         for row in range(first, last):
@@ -70,10 +71,10 @@ def _row_moments(
 @inlined
 def _column_moments(
     work: Any, indptr: Any, indices: Any, data: Any,
-    flags: int, r: Any, c: Any, s: Any, affine: Any,
+    flags: int, row_factor: Any, column_factor: Any, row_scale: Any, affine: Any,
     n_rows: int, center: Any, out: Any, n_parts: int, n_columns: int,
 ) -> None:  # fmt: skip
-    form, values = (flags, r, c, s, affine), on_stack(r, RUN)
+    form, values = (flags, row_factor, column_factor, row_scale, affine), on_stack(row_factor, RUN)
     part, _ = claim(work, n_parts, 1)
     while part < n_parts:
         table = advance(out, 4 * part * n_columns)

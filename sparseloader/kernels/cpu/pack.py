@@ -12,9 +12,10 @@ from ..csr import Csr, offsets_of
 from ..memory import empty
 from ..packed import BITS_OF_SIZE, BLOCK
 from .bit_fields import bit_length, header_words, words_for
-from .compiler import claim, launch, threads_for
+from .compiler import claim, launch
 from .intrinsics import address, advance, on_stack
 from .numbers import inlined
+from .threads import threads_for
 
 _GRAIN = 64
 

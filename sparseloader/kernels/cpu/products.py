@@ -14,10 +14,11 @@ from numba import njit
 from torch import Tensor
 
 from ..csr import Csr
-from .compiler import claim, launch, threads_for
+from .compiler import claim, launch
 from .intrinsics import LINE, advance, item_size, like, on_stack, prefetch
 from .numbers import inlined
 from .panels import MAX_LINES, collect, spread
+from .threads import threads_for
 
 # A panel must fit the vector registers: 32 of a line each with AVX-512, else a quarter of that.
 _LINES = MAX_LINES if torch.backends.cpu.get_cpu_capability() == "AVX512" else MAX_LINES // 2

@@ -17,10 +17,11 @@ from numba import int64, uint32, uint64
 from torch import Tensor
 
 from ..csr import Csr
-from .compiler import claim, launch, threads_for
-from .intrinsics import advance, fetch_add, in_range, item_size, like, trailing_zeros
+from .compiler import claim, launch
+from .intrinsics import advance, atomic_add, in_range, item_size, like, trailing_zeros
 from .numbers import inlined
 from .sorting_network import LANES, sort_vectors
+from .threads import threads_for
 
 _GRAIN = 4
 #: Peeling a key takes two passes over the row, which pays if one in this many entries has it.
@@ -151,7 +152,7 @@ def _rank(
     width: int, columns: Any, values: Any, mask: Any,
 ) -> None:  # fmt: skip
     """Each thread takes three times `room` of `items` and of `keys`, counted in `taken`."""
-    mine = fetch_add(taken, 3 * room)
+    mine = atomic_add(taken, 3 * room)
     items, keys = advance(items, mine), advance(keys, mine)
     order, places, ordered = advance(items, room), advance(items, 2 * room), advance(keys, room)
     first, last = claim(work, n_rows, _GRAIN)

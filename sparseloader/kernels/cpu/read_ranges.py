@@ -14,9 +14,10 @@ import torch
 from numba import int32, types
 from torch import Tensor
 
-from .compiler import claim, launch, threads_for
+from .compiler import claim, launch
 from .intrinsics import address
 from .numbers import inlined
+from .threads import threads_for
 
 _GRAIN = 16
 # Linux reads no more than its read-ahead limit for one hint, and this is the lowest common one.

@@ -14,9 +14,10 @@ from torch import Tensor
 
 from ..csr import Csr, index_type, offsets_of
 from ..portable.select_columns import column_targets
-from .compiler import claim, launch, threads_for
+from .compiler import claim, launch
 from .intrinsics import on_stack, trailing_zeros
 from .numbers import inlined
+from .threads import threads_for
 from .transform import RUN
 
 _GRAIN = 64

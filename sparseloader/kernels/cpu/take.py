@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .compiler import claim, launch, threads_for
+from .compiler import claim, launch
 from .intrinsics import advance, copy_bytes, prefetch
 from .numbers import inlined
+from .threads import threads_for
 
 _GRAIN = 32
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..csr import Csr
-from ..form import BINARIZE, LOG1P, Operands
+from ..form import BINARIZE, LOG1P, Form, Operands
 from .compiler import Argument
 from .intrinsics import LINE, address, advance, affine_eight, item_size, like, prefetch
 from .numbers import encode, inlined, log1p, read
@@ -16,17 +16,24 @@ from .numbers import encode, inlined, log1p, read
 RUN = 1024
 
 
-def source_arguments(matrix: Csr, operands: Operands, real: torch.dtype) -> tuple[Argument, ...]:
-    """The leading arguments of a kernel: ``indptr, indices, data, flags, r, c, s, affine``."""
-    vectors = (operands.r, operands.c, operands.s, operands.affine)
-    factors = (real if vector is None else vector for vector in vectors)
-    return (matrix.indptr, matrix.indices, matrix.data, operands.flags, *factors)
+def form_arguments(form: Form, real: torch.dtype) -> tuple[Argument, ...]:
+    """``flags, row_factor, column_factor, row_scale, affine``: a kernel's `form`, one by one."""
+    operands = Operands.of(form, real)
+    return (operands.flags, *(real if vector is None else vector for vector in operands.vectors))
+
+
+def source_arguments(matrix: Csr, form: Form, real: torch.dtype) -> tuple[Argument, ...]:
+    """The leading arguments of a kernel: ``indptr, indices, data``, and then the form's."""
+    return (matrix.indptr, matrix.indices, matrix.data, *form_arguments(form, real))
 
 
 @inlined
 def _is_identity(form: Any) -> bool:
-    flags, r, c, s, affine = form
-    return flags | address(r) | address(c) | address(s) | address(affine) == 0
+    flags, row_factor, column_factor, row_scale, affine = form
+    return (
+        flags | address(row_factor) | address(column_factor) | address(row_scale) | address(affine)
+        == 0
+    )
 
 
 @inlined
@@ -35,25 +42,25 @@ def transform(
 ) -> None:
     """Write `count` entries of `row`, from offset `first`, to `values`.
 
-    `form` is ``(flags, r, c, s, affine)``. Each stage is a loop of its own, so each vectorises.
+    Each stage is a loop of its own, so each vectorises.
     """
-    flags, r, c, s, affine = form
+    flags, row_factor, column_factor, row_scale, affine = form
     indices, data = advance(indices, first), advance(data, first)
-    factor = r[row] if address(r) else like(values, 1)
+    factor = row_factor[row] if address(row_factor) else like(values, 1)
     if flags & BINARIZE:
         for k in range(count):
             values[k] = factor
     else:
         for k in range(count):
             values[k] = like(values, read(data, k)) * factor
-    if address(c):
+    if address(column_factor):
         for k in range(count):
-            values[k] *= c[indices[k]]
+            values[k] *= column_factor[indices[k]]
     if flags & LOG1P:
         for k in range(count):
             values[k] = log1p(values[k])
-    if address(s):
-        factor = s[row]
+    if address(row_scale):
+        factor = row_scale[row]
         for k in range(count):
             values[k] *= factor
     if address(affine):
@@ -83,11 +90,11 @@ def encode_run(
 @inlined
 def prefetch_factors(form: Any, row: int) -> None:
     """Start loading what the form holds for `row`."""
-    _, r, _, s, _ = form
-    if address(r):
-        prefetch(advance(r, row))
-    if address(s):
-        prefetch(advance(s, row))
+    _, row_factor, _, row_scale, _ = form
+    if address(row_factor):
+        prefetch(advance(row_factor, row))
+    if address(row_scale):
+        prefetch(advance(row_scale, row))
 
 
 @inlined

@@ -16,9 +16,10 @@ from torch import Tensor
 from ..csr import Csr
 from ..packed import BITS_OF_SIZE, BLOCK, PackedRows
 from .bit_fields import accumulate, count_bits, header_words, read_fields, widths_of, words_for
-from .compiler import claim, launch, threads_for
-from .intrinsics import address, advance, fetch_add, prefetch
+from .compiler import claim, launch
+from .intrinsics import address, advance, atomic_add, prefetch
 from .numbers import inlined
+from .threads import threads_for
 from .transform import prefetch_run
 
 _CLAIMS_A_THREAD = 16
@@ -105,7 +106,7 @@ def _unpack(
     rows: Any, count: int, grain: int, all_ranks: Any, all_values: Any, room: int, taken: Any,
     indptr: Any, indices: Any, data: Any,
 ) -> None:  # fmt: skip
-    mine = fetch_add(taken, room)
+    mine = atomic_add(taken, room)
     ranks, values = advance(all_ranks, mine), advance(all_values, mine)
     marks = np.zeros(n_ranked // 64 + 1, np.uint64)
     before = np.empty(len(marks), np.uint32)

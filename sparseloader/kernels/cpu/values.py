@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from ..csr import Csr
-from ..form import Form, Operands
-from .compiler import claim, launch, threads_for
+from ..form import Form
+from .compiler import claim, launch
 from .intrinsics import advance, on_stack
 from .numbers import inlined
+from .threads import threads_for
 from .transform import RUN, encode_run, source_arguments
 
 _GRAIN = 64
@@ -19,7 +20,7 @@ _GRAIN = 64
 
 def values(matrix: Csr, form: Form, dtype: torch.dtype, real: torch.dtype) -> Tensor:
     out = matrix.data.new_empty(matrix.nnz, dtype=dtype)
-    source = source_arguments(matrix, Operands.of(form, real), real)
+    source = source_arguments(matrix, form, real)
     launch(_values, threads_for(out.nbytes), *source, matrix.n_rows, out)
     return out
 
@@ -27,10 +28,10 @@ def values(matrix: Csr, form: Form, dtype: torch.dtype, real: torch.dtype) -> Te
 @inlined
 def _values(
     work: Any, indptr: Any, indices: Any, data: Any,
-    flags: int, r: Any, c: Any, s: Any, affine: Any,
+    flags: int, row_factor: Any, column_factor: Any, row_scale: Any, affine: Any,
     n_rows: int, out: Any,
 ) -> None:  # fmt: skip
-    form, scratch = (flags, r, c, s, affine), on_stack(r, RUN)
+    form, scratch = (flags, row_factor, column_factor, row_scale, affine), on_stack(row_factor, RUN)
     first, last = claim(work, n_rows, _GRAIN)
     while first < last:
         for row in range(first, last):

@@ -5,6 +5,7 @@ from .availability import problem
 from .launchers import gather, take
 from .unpack import unpack
 
+gather_packed = None  # each tile of a row would have to decode all of it
 NAME = "cuda"
 LAUNCH_BYTES = 32 << 20  # about what a GPU writes in the time that the host needs for a launch
 

@@ -52,7 +52,7 @@ def gather(
     operands, fill = Operands.of(form, real), form.fill()
     fill = None if fill is None else fill.to(dtype).contiguous()
     arrays = (matrix.indptr, matrix.indices, matrix.data)
-    factors = (operands.r, operands.c, operands.s, operands.affine, fill)
+    factors = (*operands.vectors, fill)
     sizes = (matrix.n_rows, n_columns, tile_columns)
     fixed = runtime.prepared(
         (*pointers(device, *arrays), operands.flags, *pointers(device, *factors), *sizes)

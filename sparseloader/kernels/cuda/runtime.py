@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from ..torch_private import stream_handle
+
 #: Threads in a block, for every kernel.
 THREADS = 256
 MAX_BLOCKS = 2**31 - 1
@@ -41,7 +43,7 @@ class Kernel:
         if torch.cuda.current_device() != index:  # CuPy launches on the thread's current device
             with device_guard(index):
                 return self(blocks, shared_bytes, arguments)
-        stream = _as_cupy_stream(index, current_stream(index))
+        stream = _as_cupy_stream(index, stream_handle(index))
         self._function((blocks,), (THREADS,), arguments, shared_bytes, stream)
 
 
@@ -51,7 +53,7 @@ load = cache(Kernel)
 def rehearse(device: torch.device) -> None:
     """Do all that a launch needs of CuPy short of launching, and raise if any of it fails."""
     load("take.cu", "take<unsigned char>", device)
-    _as_cupy_stream(device.index, current_stream(device.index))
+    _as_cupy_stream(device.index, stream_handle(device.index))
 
 
 def prepared(arguments: tuple[int, ...]) -> tuple[Any, ...]:
@@ -64,11 +66,6 @@ def prepared(arguments: tuple[int, ...]) -> tuple[Any, ...]:
 
 def device_guard(index: int) -> Any:
     return torch.cuda.device(index)
-
-
-def current_stream(index: int) -> int:
-    """The handle of torch's current stream, without the cost of building a `Stream`."""
-    return torch._C._cuda_getCurrentRawStream(index)
 
 
 class _Handle(int):

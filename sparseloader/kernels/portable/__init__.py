@@ -12,6 +12,7 @@ from .take import take
 from .unpack import unpack
 from .values import values
 
+gather_packed = None
 NAME = "portable"
 LAUNCH_BYTES = 32 << 20
 

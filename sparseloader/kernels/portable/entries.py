@@ -32,18 +32,18 @@ def transform(
     if form.is_identity:
         return widen(x, dtype, stored)
     y = torch.ones_like(x, dtype=real) if form.binarize else widen(x, real, stored)
-    if form.r is not None:
-        y = y * form.r[row]
-    if form.c is not None:
-        y = y * form.c[column]
+    if form.row_factor is not None:
+        y = y * form.row_factor[row]
+    if form.column_factor is not None:
+        y = y * form.column_factor[column]
     if form.log1p:
         y = torch.log1p(y)
-    if form.s is not None:
-        y = y * form.s[row]
-    if form.a is not None:
-        y = y * form.a[column]
-    if form.b is not None:
-        y = y + form.b[column]
-    if form.lo is not None and form.hi is not None:
-        y = y.clamp(form.lo[column], form.hi[column])
+    if form.row_scale is not None:
+        y = y * form.row_scale[row]
+    if form.column_scale is not None:
+        y = y * form.column_scale[column]
+    if form.shift is not None:
+        y = y + form.shift[column]
+    if form.low is not None and form.high is not None:
+        y = y.clamp(form.low[column], form.high[column])
     return y.to(dtype)

@@ -10,7 +10,7 @@ import torch
 import sparseloader as sl
 from sparseloader.kernels import cuda
 from sparseloader.kernels.form import Form
-from sparseloader.loading.feed import Feed
+from sparseloader.loader.feed import Feed
 from tests.cuda import exercises
 from tests.cuda.driver import HOME, install
 from tests.cuda.exercises import gather

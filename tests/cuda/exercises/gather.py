@@ -62,9 +62,13 @@ def reference(x, form, rows):
     if not form.is_identity:
         v = {name: vector.numpy() for name, vector in form.vectors.items()}
         y = (y != 0 if form.binarize else y).astype(np.float64)
-        y = y * np.c_[v.get("r", 1)] * v.get("c", 1)
-        y = (np.log1p(y) if form.log1p else y) * np.c_[v.get("s", 1)]
-        y = np.clip(y * v.get("a", 1) + v.get("b", 0), v.get("lo", -np.inf), v.get("hi", np.inf))
+        y = y * np.c_[v.get("row_factor", 1)] * v.get("column_factor", 1)
+        y = (np.log1p(y) if form.log1p else y) * np.c_[v.get("row_scale", 1)]
+        y = np.clip(
+            y * v.get("column_scale", 1) + v.get("shift", 0),
+            v.get("low", -np.inf),
+            v.get("high", np.inf),
+        )
     return np.stack([y[row] if -len(y) <= row < len(y) else np.zeros_like(y[0]) for row in rows])
 
 

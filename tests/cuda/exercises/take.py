@@ -2,7 +2,7 @@ import numpy as np
 import torch
 
 from sparseloader.kernels import cuda
-from sparseloader.store.layout import host_offsets
+from sparseloader.store.layouts.interface import host_offsets
 
 INSTANCES = [f"take<{t}>" for t in ("unsigned char", "unsigned short", "unsigned", "long long")]
 

@@ -1,0 +1,119 @@
+"""What is installed, which back end each device gets, and whether its kernels are right."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import torch
+
+from .. import kernels
+from ..bench.synthetic import synthetic_counts
+from ..io.load import load
+from ..kernels import cuda, portable
+from ..kernels.csr import Csr, signed
+from ..kernels.cuda.availability import cupy_builds, installation_fix
+from ..store.devices import format_bytes
+from ..store.layouts.packing import pack
+from ..store.matrix import Matrix
+
+# Odd, and wider than two of the CUDA gather's tiles.
+_SHAPE, _NNZ_PER_ROW = (400, 9001), 400
+_ROWS = np.array([7, 0, 399, 7, 212, 1, 58])
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    text: str
+    is_fault: bool = False
+
+
+def devices() -> list[torch.device]:
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return [_CPU, *(torch.device("cuda", index) for index in range(count))]
+
+
+def installation() -> Iterator[Finding]:
+    """How torch and CuPy fit together. Nothing here is a fault until a GPU is let down by it."""
+    version = torch.version.cuda
+    if version is None:
+        yield Finding(
+            "CUDA", "this build of torch has none; on an NVIDIA GPU, install one that has"
+        )
+        return
+    found = "" if torch.cuda.is_available() else ", and finds no GPU: see `nvidia-smi`"
+    yield Finding("CUDA", f"torch is built for {version}{found}")
+    fix = installation_fix(version, cupy_builds())
+    yield Finding("CuPy", f"needed on a GPU. {fix}" if fix else "suits this torch")
+
+
+def examine(device: torch.device) -> Iterator[Finding]:
+    """The device, its back end, and each of its kernels against the portable one on the CPU."""
+    with warnings.catch_warnings():  # the same words come as a finding
+        warnings.filterwarnings("ignore", "sparseloader is using its slower portable")
+        backend = kernels.backend_for(device)
+    yield Finding(str(device), f"{_describe(device)}, {backend.NAME} back end")
+    if device.type == "cuda" and backend.NAME != "cuda":
+        yield Finding("  kernels", str(cuda.problem(device)), is_fault=True)
+
+    # Made inside the checks, since making them takes the CPU's kernels, which may be the fault.
+    raw = cache(lambda: load(synthetic_counts(*_SHAPE, _NNZ_PER_ROW), device=_CPU))
+    scaled = cache(lambda: raw().normalize_total().log1p().scale(max_value=10))
+    checks: dict[str, Callable[[], None]] = {
+        "gather": lambda: _check_gather(raw()._matrix, torch.float32, device),
+        "gather, transformed": lambda: _check_gather(scaled()._matrix, torch.float32, device),
+        "gather, bfloat16": lambda: _check_gather(scaled()._matrix, torch.bfloat16, device),
+        "take": lambda: _check_take(raw()._matrix, device),
+        "unpack": lambda: _check_unpack(raw()._matrix, device),
+    }
+    for name, check in checks.items():
+        try:
+            check()
+        except Exception as error:  # whatever it is, it is what the user came to learn
+            yield Finding(f"  {name}", f"{type(error).__name__}: {error}", is_fault=True)
+        else:
+            yield Finding(f"  {name}", "ok")
+
+
+def _describe(device: torch.device) -> str:
+    if device.type != "cuda":
+        return f"{torch.get_num_threads()} threads" if device == _CPU else device.type
+    gpu = torch.cuda.get_device_properties(device)
+    return f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {format_bytes(gpu.total_memory)}"
+
+
+def _check_gather(matrix: Matrix, dtype: torch.dtype, device: torch.device) -> None:
+    rows = torch.from_numpy(_ROWS)
+    expected = torch.full((len(rows), matrix.shape[1]), torch.nan, dtype=dtype)
+    actual = expected.to(device, copy=True)
+    portable.gather(_csr(matrix), matrix.form, dtype, torch.float32)(rows, expected)
+    moved = matrix.to(device)
+    moved.backend.gather(_csr(moved), moved.form, dtype, torch.float32)(rows.to(device), actual)
+    tolerance = max(1e-5, torch.finfo(dtype).eps)
+    torch.testing.assert_close(actual.cpu(), expected, rtol=tolerance, atol=1e-5)
+
+
+def _check_take(matrix: Matrix, device: torch.device) -> None:
+    _compare_rows(matrix.to(device).layout.read(_ROWS), _csr(matrix))
+
+
+def _check_unpack(matrix: Matrix, device: torch.device) -> None:
+    packed = pack(lambda: [_csr(matrix)], matrix.shape[1], device)
+    _compare_rows(packed.read(_ROWS), _csr(matrix))
+
+
+def _compare_rows(taken: Csr, whole: Csr) -> None:
+    for actual, array in ((taken.indices, whole.indices), (taken.data, whole.data)):
+        expected = torch.empty(taken.nnz, dtype=array.dtype)
+        portable.take(whole.indptr, array, torch.from_numpy(_ROWS), taken.indptr.cpu(), expected)
+        torch.testing.assert_close(signed(actual).cpu(), signed(expected), rtol=0, atol=0)
+
+
+def _csr(matrix: Matrix) -> Csr:
+    assert matrix.layout.csr is not None
+    return matrix.layout.csr

@@ -1,0 +1,88 @@
+"""Checks of the loader's arguments."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..errors import listing
+from ..store.arguments import whole_number
+from ..store.devices import require
+from ..store.matrix import Matrix
+from ..store.shard import Shard
+from ..store.store import CSRStore
+from .outputs import Dense, Output, Ranked, Sparse
+
+
+def named_stores(given: Any) -> dict[str, CSRStore]:
+    stores = dict(given) if isinstance(given, Mapping) else {"X": given}
+    if not stores:
+        raise ValueError("the loader needs at least one store")
+    for store in stores.values():
+        if not isinstance(store, CSRStore):
+            raise TypeError(
+                f"the loader takes a store from sparseloader.load(), not {type(store).__name__}"
+            )
+    if len({len(store) for store in stores.values()}) > 1:
+        counts = ", ".join(f"{key!r} has {len(store):,}" for key, store in stores.items())
+        raise ValueError(f"the stores must have the same rows, and {counts}")
+    shards = [store._matrix.shard for store in stores.values()]
+    if not all(_same_rows(shards[0], shard) for shard in shards[1:]):
+        raise ValueError("the stores must have the same rows, and they are not the same shard")
+    return stores
+
+
+def _same_rows(first: Shard | None, second: Shard | None) -> bool:
+    if first is None or second is None:
+        return first is second
+    return np.array_equal(first.row_ids, second.row_ids)
+
+
+def require_distinct_keys(keys: list[str]) -> None:
+    repeated = [key for key, count in Counter(keys).items() if count > 1]
+    if repeated:
+        raise ValueError(
+            f"a batch would have two entries named {listing(repeated)}. "
+            "Rename one, as in obs={'new_key': 'column'}."
+        )
+
+
+def choose_outputs(
+    stores: dict[str, CSRStore], output: str, dtype: torch.dtype, max_length: int | None
+) -> dict[str, tuple[Matrix, Output]]:
+    if output not in ("dense", "csr", "ranked"):
+        raise ValueError(f"output must be 'dense', 'csr' or 'ranked', not {output!r}")
+    if max_length is not None and output != "ranked":
+        raise ValueError("max_length is only for output='ranked'")
+    if max_length is None and output == "ranked":
+        raise ValueError("output='ranked' needs max_length, the number of entries to keep a row")
+    chosen: dict[str, tuple[Matrix, Output]] = {}
+    for key, store in stores.items():
+        matrix = store._matrix
+        matrix.check_output(dtype)
+        if output != "dense":
+            matrix.require_sparse(f"output={output!r}")
+        if max_length is not None:
+            length = whole_number("max_length", max_length, 1)
+            chosen[key] = matrix, Ranked.of(matrix, dtype, length)
+        else:
+            chosen[key] = matrix, Dense(dtype) if output == "dense" else Sparse.of(matrix, dtype)
+    return chosen
+
+
+def require_room(
+    outputs: dict[str, tuple[Matrix, Output]], n_rows: int, device: torch.device
+) -> None:
+    """Raise `MemoryError` unless one batch of `n_rows` fits. Sparse ones aren't counted."""
+    row_bytes = 0
+    for matrix, output in outputs.values():
+        if isinstance(output, Dense):
+            row_bytes += matrix.shape[1] * output.dtype.itemsize
+        elif isinstance(output, Ranked):
+            row_bytes += output.row_bytes
+    advice = "Use a smaller batch_size, fewer columns, or output='csr'."
+    require(n_rows * row_bytes, device, f"A batch of {n_rows:,} rows", advice)

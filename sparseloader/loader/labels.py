@@ -1,0 +1,181 @@
+"""`obs` columns and `obsm` arrays as numbers that go into batches."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from ..errors import listing
+from ..kernels.memory import upload
+from ..store.shard import Shard
+from ..store.store import CSRStore
+
+Names = str | Iterable[str] | Mapping[str, str]
+
+
+@dataclass(frozen=True, eq=False)
+class RowValues:
+    """One value or array for each row, kept narrow, and widened to `dtype` a window at a time."""
+
+    values: Tensor | np.ndarray
+    dtype: torch.dtype
+
+    @property
+    def row_bytes(self) -> int:
+        return int(np.prod(self.values.shape[1:])) * self.dtype.itemsize
+
+    def take(self, rows: np.ndarray, index: Tensor) -> Tensor:
+        """The values of `rows`, on the device of `index`, which holds the same numbers."""
+        if isinstance(self.values, Tensor):
+            return self.values.index_select(0, index).to(self.dtype)
+        taken = self.values.take(rows, axis=0).astype(_NUMPY_TYPE[self.dtype], copy=False)
+        return upload(np.asarray(taken), index.device)
+
+
+_NUMPY_TYPE = {torch.int64: np.int64, torch.float32: np.float32}
+
+
+def keyed(names: Names | None, argument: str) -> dict[str, str]:
+    """Batch keys, each with the name that it takes its values from."""
+    if names is None:
+        return {}
+    if not isinstance(names, Iterable):
+        raise TypeError(
+            f"{argument} must be a name, a list of names or a dict, not {type(names).__name__}"
+        )
+    if isinstance(names, Set):  # its order differs from one process to the next
+        names = sorted(names, key=str)
+    if isinstance(names, Mapping):
+        pairs = list(names.items())
+    else:
+        pairs = [(n, n) for n in ([names] if isinstance(names, str | pd.DataFrame) else names)]
+    for _, name in pairs:
+        if isinstance(name, Tensor) or not isinstance(name, Hashable):
+            raise TypeError(
+                f"a loader's {argument} takes names, not {type(name).__name__} values. Give "
+                f"those to the store first, as in load(matrix, {argument}={{'name': values}})."
+            )
+    return dict(pairs)
+
+
+def encode_annotations(
+    store: CSRStore,
+    obs: dict[str, str],
+    obsm: dict[str, str],
+    categories: Mapping[str, Sequence[Any]] | None,
+    rows: np.ndarray | None,
+    device: torch.device,
+    shard: Shard | None,
+) -> tuple[dict[str, RowValues], dict[str, list[Any]]]:
+    """The values for each batch key, and the names behind the codes of those that are labels.
+
+    The values are kept on `device`. With `shard`, the codes are the same on all its ranks.
+    """
+    if not isinstance(categories, Mapping | None):
+        raise TypeError(f"categories must be a dict of lists, not {type(categories).__name__}")
+    categories = categories or {}
+    matched = any(key in categories or name in categories for key, name in obs.items())
+    arrays, found = {}, {}
+    for key, name in obs.items():
+        column = store._obs.column(name)
+        given = categories.get(key, categories.get(name))
+        if given is None and _is_number(column):
+            arrays[key] = _numbers(column)
+            continue
+        if categories and not matched:
+            raise KeyError(f"categories names {listing(categories)}, and obs only {listing(obs)}")
+        agreed = names_on_all_ranks(shard, column) if given is None and shard else given
+        codes, names = encode_labels(column, agreed, rows)
+        # Numbers that pandas holds as objects are told by the names, on which all ranks agree.
+        if given is None and _are_numbers(names) and store._obs.stored_column(name).dtype == object:
+            numbers = pd.array(names).take(codes, allow_fill=True)
+            arrays[key] = _numbers(pd.Series(numbers, name=name))
+        else:
+            arrays[key], found[key] = codes, names
+    for key, name in obsm.items():
+        if name not in store.obsm:
+            raise KeyError(f"obsm has no array {name!r}. Available: {listing(store.obsm, 50)}")
+        arrays[key] = store.obsm[name]
+    return {key: _row_values(key, array, device) for key, array in arrays.items()}, found
+
+
+def encode_labels(
+    column: pd.Series, given: Sequence[Any] | None = None, rows: np.ndarray | None = None
+) -> tuple[np.ndarray, list[Any]]:
+    """Codes, with -1 for missing, and their names: `given`, the column's own, or sorted."""
+    labels = pd.Categorical(column)
+    codes = np.array(labels.codes)
+    if given is None:
+        return codes, labels.categories.tolist()
+    if isinstance(given, str | Set | Mapping) or not isinstance(given, Iterable):
+        raise TypeError(
+            f"categories for {column.name!r} must be a list of names in the order of their codes, "
+            f"not {type(given).__name__}"
+        )
+    if isinstance(given, Tensor):
+        given = given.tolist()
+    names = pd.Index(list(given), dtype=object, tupleize_cols=False)
+    if not names.is_unique:
+        raise ValueError(
+            f"categories for {column.name!r} repeat {listing(names[names.duplicated()])}"
+        )
+    new_code = names.get_indexer(labels.categories.astype(object))
+    used = np.unique(codes if rows is None else codes[rows])
+    unknown = [labels.categories[code] for code in used if code >= 0 and new_code[code] < 0]
+    if unknown:
+        raise ValueError(
+            f"obs[{column.name!r}] has labels that are not in `categories`: {listing(unknown)}. "
+            f"Known: {listing(names, 50)}"
+        )
+    return np.append(new_code, -1).astype(np.int32)[codes], names.tolist()
+
+
+def names_on_all_ranks(shard: Shard, column: pd.Series) -> list[Any]:
+    """The labels that any shard has. Collective, for categories too: those that a rank made with
+    ``astype("category")`` are only its own. They are trusted only where no rank can be asked."""
+    own = pd.Categorical(column).categories.tolist()
+    if isinstance(column.dtype, pd.CategoricalDtype) and not shard.in_group:
+        return own
+    return shard.merge_labels(own)
+
+
+def _is_number(column: pd.Series) -> bool:
+    return column.dtype.kind in "biuf"
+
+
+def _are_numbers(names: list[Any]) -> bool:
+    kinds = ("boolean", "integer", "floating", "mixed-integer-float")
+    return pd.api.types.infer_dtype(names) in kinds and pd.array(names).dtype.kind in "biuf"
+
+
+def _numbers(column: pd.Series) -> np.ndarray:
+    """A missing float is NaN, and a missing integer or boolean is -1."""
+    if column.dtype.kind == "f":
+        return column.to_numpy(np.float32, copy=True, na_value=np.nan)
+    if column.dtype.kind == "u" and len(column) and column.fillna(0).max() >= 2**63:
+        raise ValueError(f"obs[{column.name!r}] has values too large for int64")
+    if isinstance(column.dtype, np.dtype):
+        return column.to_numpy(np.int64, copy=True)
+    numbers = column.astype("Int64")
+    if numbers.hasnans and (numbers == -1).any():
+        raise ValueError(
+            f"obs[{column.name!r}] has both missing values and -1, which stands for missing. "
+            "Fill them in, or make the column float."
+        )
+    return numbers.to_numpy(np.int64, copy=True, na_value=-1)
+
+
+def _row_values(key: str, array: np.ndarray, device: torch.device) -> RowValues:
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{key!r} holds {array.dtype} values, and a batch takes only numbers")
+    dtype = torch.float32 if array.dtype.kind == "f" else torch.int64
+    if device.type == "cpu":
+        return RowValues(array, dtype)
+    kept = array.dtype if array.dtype.kind == "i" else _NUMPY_TYPE[dtype]
+    return RowValues(torch.from_numpy(np.array(array, kept, order="C")).to(device), dtype)

@@ -1,0 +1,1 @@
+"""How a store keeps its rows: one interface, plain and packed, and how each is built."""

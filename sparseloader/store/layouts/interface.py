@@ -1,0 +1,97 @@
+"""How a store keeps its rows: what every layout provides."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ... import kernels
+from ...kernels.csr import Csr
+from ...kernels.form import Form
+from ...kernels.interface import Gather
+from ...kernels.memory import empty, upload
+from ..devices import require
+
+#: ``allocate(shape, dtype)`` gives an uninitialised tensor on the layout's device.
+Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
+
+
+class Layout(ABC):
+    """Canonical rows, of which any few can be had as a `Csr`.
+
+    Row numbers are int64 numpy arrays, in range and not negative. They and the row lengths are
+    known on the host, so no method waits for a GPU to learn how much to allocate.
+    """
+
+    n_rows: int
+    n_columns: int
+    nnz: int
+    nbytes: int
+    device: torch.device
+    value_type: torch.dtype
+    #: The whole matrix, where kernels can read it in place.
+    csr: Csr | None = None
+    on_disk = False
+
+    @property
+    @abstractmethod
+    def offsets(self) -> np.ndarray:
+        """The matrix's `indptr`, on the host."""
+
+    @abstractmethod
+    def take(self, rows: np.ndarray, allocate: Allocate | None = None) -> Layout:
+        """These rows in the same layout, in the memory of the same device."""
+
+    @abstractmethod
+    def read(self, rows: np.ndarray | slice, allocate: Allocate | None = None) -> Csr:
+        """These rows as plain arrays, which may share the layout's memory."""
+
+    @abstractmethod
+    def moved(self, move: Callable[[Tensor], Tensor]) -> Layout:
+        """The layout with `move`, a copy to another device, applied to each array."""
+
+    def gather(self, form: Form, dtype: torch.dtype, real: torch.dtype) -> Gather | None:
+        """A gather straight from this layout, or None if rows must be `read` first."""
+        if self.csr is None:
+            return None
+        return kernels.backend_for(self.device).gather(self.csr, form, dtype, real)
+
+    @property
+    def loader_device(self) -> torch.device:
+        """Where a loader makes its batches unless it is told otherwise."""
+        return self.device
+
+    def lengths(self, rows: np.ndarray) -> np.ndarray:
+        return self.offsets[rows + 1] - self.offsets[rows]
+
+
+def host_offsets(lengths: np.ndarray) -> np.ndarray:
+    """The `indptr` of rows with these lengths."""
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def take_ragged(
+    offsets: Tensor,
+    arrays: tuple[Tensor, ...],
+    rows: np.ndarray,
+    out_offsets: np.ndarray,
+    allocate: Allocate | None,
+) -> tuple[Tensor, list[Tensor]]:
+    """Rows of arrays that share `offsets`: their new offsets, and the new arrays."""
+    device, total = offsets.device, int(out_offsets[-1])
+    n_bytes = total * sum(array.itemsize for array in arrays)
+    advice = "A loader's `rows=` and a view's `fit_rows=` choose rows without copying them."
+    require(n_bytes, device, f"Taking {len(rows):,} rows", advice)
+    allocate = allocate or partial(empty, device=device)
+    chosen, new_offsets = upload(rows, device), upload(out_offsets, device)
+    taken = [allocate((total,), array.dtype) for array in arrays]
+    for array, out in zip(arrays, taken, strict=True):
+        kernels.backend_for(device).take(offsets, array, chosen, new_offsets, out)
+    return new_offsets, taken

@@ -1,0 +1,145 @@
+"""The packed layout: about a byte for each non-zero of a count matrix. See docs/packed.md."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ... import kernels
+from ...errors import FormatError
+from ...kernels.csr import VALUE_TYPES, Csr, index_type
+from ...kernels.form import Form
+from ...kernels.interface import Gather
+from ...kernels.memory import empty, upload
+from ...kernels.packed import PackedRows
+from ..devices import require
+from .interface import Allocate, Layout, host_offsets, take_ragged
+
+_MAX_COLUMNS = 1 << 31
+
+
+class Packed(Layout):
+    """Bit-packed rows, each decoded on its own and on the device.
+
+    `on_host` holds copies of `indptr` and `word_offsets`, and is needed off the CPU.
+    """
+
+    ARRAYS = ("indptr", "word_offsets", "words", "columns")
+
+    def __init__(self, packed: PackedRows, on_host: tuple[Tensor, Tensor] | None = None) -> None:
+        self.packed, self.device, self.value_type = packed, packed.device, packed.value_type
+        self._on_host = on_host or (packed.indptr, packed.word_offsets)
+        self.n_rows, self.n_columns = packed.n_rows, packed.n_columns
+        self.nnz = int(self.offsets[-1])
+        self.nbytes = sum(array.nbytes for array in self.arrays().values())
+
+    def arrays(self) -> dict[str, Tensor]:
+        return {name: getattr(self.packed, name) for name in self.ARRAYS}
+
+    @classmethod
+    def from_arrays(
+        cls, arrays: Mapping[str, Tensor], n_columns: int, value_type: torch.dtype
+    ) -> Self:
+        """A layout over host arrays from outside, of which no row has been looked at yet.
+
+        Call `check` before anything else.
+        """
+        if not 0 <= n_columns <= _MAX_COLUMNS or value_type not in VALUE_TYPES:
+            raise FormatError(f"a packed matrix can't have {n_columns} columns of {value_type}")
+        types = (torch.int64, torch.int64, torch.uint32, index_type(n_columns))
+        for name, dtype in zip(cls.ARRAYS, types, strict=True):
+            array = arrays.get(name)
+            if array is None or array.dtype != dtype or array.ndim != 1:
+                raise FormatError(f"a packed matrix needs `{name}`, a 1-D array of {dtype}")
+        indptr, word_offsets, words, columns = (arrays[name].contiguous() for name in cls.ARRAYS)
+        if not len(indptr) or len(indptr) != len(word_offsets):
+            raise FormatError("`indptr` and `word_offsets` must each be one longer than the rows")
+        if indptr[0] != 0 or word_offsets[0] != 0 or indptr[-1] < 0:
+            raise FormatError("`indptr` and `word_offsets` must start at 0 and rise")
+        if word_offsets[-1] != len(words):
+            raise FormatError(
+                f"`word_offsets` ends at {int(word_offsets[-1]):,}, and `words` has {len(words):,}"
+            )
+        if len(columns) and not _is_permutation(columns.numpy(), n_columns):
+            raise FormatError(f"`columns` must name each of the {n_columns:,} columns once")
+        return cls(PackedRows(indptr, word_offsets, words, columns, n_columns, value_type))
+
+    def check(self, row_numbers: np.ndarray | None = None) -> None:
+        """Raise `FormatError` unless every row of this host layout decodes to a canonical one.
+
+        `row_numbers` are what the message calls the rows.
+        """
+        from ...kernels.cpu.check_packed import first_fault
+
+        if self.device.type != "cpu":
+            raise ValueError(f"packed rows are checked on the CPU, and these are on {self.device}")
+        if fault := first_fault(self.packed):
+            row, cause = fault
+            raise _damaged(row if row_numbers is None else row_numbers[row], cause)
+
+    # Neither array is kept: torch moves a tensor's memory when it shares it with another process.
+    @property
+    def offsets(self) -> np.ndarray:
+        return self._on_host[0].numpy()
+
+    @property
+    def word_offsets(self) -> np.ndarray:
+        """Where each row starts in `words`, on the host."""
+        return self._on_host[1].numpy()
+
+    def take(self, rows: np.ndarray, allocate: Allocate | None = None) -> Packed:
+        packed, starts = self.packed, self.word_offsets
+        offsets = host_offsets(self.lengths(rows))
+        word_offsets = host_offsets(starts[rows + 1] - starts[rows])
+        new_offsets, (words,) = take_ragged(
+            packed.word_offsets, (packed.words,), rows, word_offsets, allocate
+        )
+        indptr = upload(offsets, self.device)
+        taken = replace(packed, indptr=indptr, word_offsets=new_offsets, words=words)
+        return Packed(taken, self._host_copies(taken, offsets, word_offsets))
+
+    def read(self, rows: np.ndarray | slice, allocate: Allocate | None = None) -> Csr:
+        if isinstance(rows, slice):
+            rows = np.arange(rows.start, rows.stop, dtype=np.int64)
+        device, offsets = self.device, host_offsets(self.lengths(rows))
+        nnz, types = int(offsets[-1]), (index_type(self.n_columns), self.value_type)
+        n_bytes = nnz * sum(dtype.itemsize for dtype in types)
+        require(n_bytes, device, f"Unpacking {len(rows):,} rows", "Take fewer rows at a time.")
+        allocate = allocate or partial(empty, device=device)
+        indices, data = (allocate((nnz,), dtype) for dtype in types)
+        out = Csr(upload(offsets, device), indices, data, self.n_columns)
+        chosen = upload(np.ascontiguousarray(rows), device)
+        kernels.backend_for(device).unpack(self.packed, chosen, out)
+        return out
+
+    def gather(self, form: Form, dtype: torch.dtype, real: torch.dtype) -> Gather | None:
+        """A gather that decodes as it goes, where the back end has one. It spares the sort."""
+        gather = kernels.backend_for(self.device).gather_packed
+        return None if gather is None else gather(self.packed, form, dtype, real)
+
+    def moved(self, move: Callable[[Tensor], Tensor]) -> Self:
+        indptr, word_offsets, words, columns = map(move, self.arrays().values())
+        packed = PackedRows(indptr, word_offsets, words, columns, self.n_columns, self.value_type)
+        return type(self)(packed, self._host_copies(packed, self.offsets, self.word_offsets))
+
+    @staticmethod
+    def _host_copies(
+        packed: PackedRows, offsets: np.ndarray, word_offsets: np.ndarray
+    ) -> tuple[Tensor, Tensor] | None:
+        if packed.device.type == "cpu":
+            return None
+        return torch.from_numpy(offsets.copy()), torch.from_numpy(word_offsets.copy())
+
+
+def _is_permutation(columns: np.ndarray, n_columns: int) -> bool:
+    return len(columns) == n_columns and np.array_equal(np.sort(columns), np.arange(n_columns))
+
+
+def _damaged(row: int, cause: str) -> FormatError:
+    return FormatError(f"packed row {row:,} is damaged: {cause}")

@@ -1,0 +1,207 @@
+"""The steps of a lazy view. Each holds what was fitted, and can be repeated on another matrix."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from ...kernels.csr import accumulator_type
+from ..indexing import columns_by_name
+from ..matrix import Matrix
+from ..reductions import stats, sums
+from . import algebra
+
+# A column whose deviation is under this share of its mean is constant but for rounding.
+_CONSTANT = 1e-12
+
+
+class Step(Protocol):
+    def __call__(self, matrix: Matrix) -> Matrix: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Log1p:
+    def __call__(self, matrix: Matrix) -> Matrix:
+        return matrix.with_form(algebra.log1p(matrix.form))
+
+
+@dataclass(frozen=True, eq=False)
+class Binarize:
+    def __call__(self, matrix: Matrix) -> Matrix:
+        return matrix.with_form(algebra.binarize(matrix.form))
+
+
+@dataclass(frozen=True, eq=False)
+class SelectColumns:
+    columns: np.ndarray
+    names: pd.Index
+    #: What an absent name means, also in a store that this step is repeated on.
+    missing: str
+
+    def __call__(self, matrix: Matrix) -> Matrix:
+        return matrix.select_columns(self.columns)
+
+
+@dataclass(frozen=True, eq=False)
+class MultiplyColumns:
+    factor: Tensor
+
+    def __call__(self, matrix: Matrix) -> Matrix:
+        return matrix.with_form(algebra.multiply_columns(matrix.form, _for(matrix, self.factor)))
+
+
+@dataclass(frozen=True, eq=False)
+class Add:
+    shift: Tensor
+
+    def __call__(self, matrix: Matrix) -> Matrix:
+        return matrix.with_form(algebra.add(matrix.form, _for(matrix, self.shift)))
+
+
+@dataclass(frozen=True, eq=False)
+class GivenRowFactors:
+    """Marks a chain that was multiplied by the user's own vector, which fits no other rows."""
+
+    def __call__(self, matrix: Matrix) -> Matrix:
+        raise ValueError(
+            "this view was multiplied by a per-row vector, which says nothing about other rows. "
+            "Call apply_to() on the view before that step, then multiply the result."
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class NormalizeTotal:
+    target_sum: float
+
+    @classmethod
+    def fit(
+        cls, matrix: Matrix, target_sum: float | None, rows: np.ndarray | None
+    ) -> tuple[Step, Matrix]:
+        """The step and its result, from one pass over the data."""
+        totals = _row_totals(matrix)
+        if target_sum is None:
+            fitted = totals.cpu().numpy()[slice(None) if rows is None else rows]
+            positive = np.concatenate(matrix.from_all_ranks(fitted[fitted > 0]))
+            target_sum = float(np.median(positive)) if len(positive) else 1.0
+        return cls(target_sum), _divide_rows(matrix, totals / target_sum, "total")
+
+    def __call__(self, matrix: Matrix) -> Matrix:
+        return _divide_rows(matrix, _row_totals(matrix) / self.target_sum, "total")
+
+
+@dataclass(frozen=True, eq=False)
+class TfIdf:
+    """Columns times ``log((1 + n) / (1 + rows that have the column)) + 1``; rows to length 1."""
+
+    idf: Tensor
+
+    @classmethod
+    def fit(cls, matrix: Matrix, rows: np.ndarray | None) -> Step:
+        algebra.require_unshifted(matrix.form, "tfidf")
+        count, _, _, frequency = sums(matrix, 0, rows)
+        return cls(torch.log((1 + count) / (1 + frequency)) + 1)
+
+    def __call__(self, matrix: Matrix) -> Matrix:
+        algebra.require_unshifted(matrix.form, "tfidf")
+        matrix = MultiplyColumns(self.idf)(matrix)
+        _, _, squares, _ = sums(matrix, 1)
+        return _divide_rows(matrix, squares.sqrt(), "length")
+
+
+@dataclass(frozen=True, eq=False)
+class Scale:
+    mean: Tensor | None
+    deviation: Tensor
+    max_value: float | None
+
+    @classmethod
+    def fit(
+        cls, matrix: Matrix, zero_center: bool, max_value: float | None, rows: np.ndarray | None
+    ) -> Step:
+        fitted = stats(matrix, 0, rows)
+        _require_finite(fitted.mean + fitted.var, "column", "mean or variance")
+        deviation = fitted.var.sqrt()
+        deviation[deviation <= _CONSTANT * fitted.mean.abs()] = 1
+        return cls(fitted.mean if zero_center else None, deviation, max_value)
+
+    def __call__(self, matrix: Matrix) -> Matrix:
+        form, deviation = matrix.form, _for(matrix, self.deviation)
+        if self.mean is not None:
+            form = algebra.add(form, -_for(matrix, self.mean))
+        form = algebra.multiply_columns(form, 1 / deviation)
+        if self.max_value is not None:
+            # As in scanpy, only centred values are limited from below.
+            lowest = -torch.inf if self.mean is None else -self.max_value
+            limits = (torch.full_like(deviation, limit) for limit in (lowest, self.max_value))
+            form = algebra.clip(form, *limits)
+        return matrix.with_form(form)
+
+
+def _row_totals(matrix: Matrix) -> Tensor:
+    algebra.require_unshifted(matrix.form, "normalize_total")
+    return sums(matrix, 1)[1]
+
+
+def _divide_rows(matrix: Matrix, divisor: Tensor, meaning: str) -> Matrix:
+    """Rows whose divisor is zero stay as they are."""
+    factor = torch.where(divisor == 0, 1, 1 / divisor)
+    _require_finite(divisor + factor, "row", meaning)
+    return matrix.with_form(algebra.multiply_rows(matrix.form, factor))
+
+
+def _require_finite(statistic: Tensor, axis: str, meaning: str) -> None:
+    bad = (~statistic.isfinite()).nonzero()
+    if len(bad):
+        raise ValueError(
+            f"factors must be finite, and the {meaning} of {axis} {int(bad[0])} is not: it holds "
+            f"NaN or infinity ({len(bad):,} such {axis}s in all). Leave those out first."
+        )
+
+
+def _for(matrix: Matrix, vector: Tensor) -> Tensor:
+    return vector.to(matrix.device, accumulator_type(matrix.device))
+
+
+@dataclass(frozen=True, eq=False)
+class Chain:
+    """Steps, each with the names of the columns that it was given."""
+
+    links: tuple[tuple[pd.Index, Step], ...] = ()
+
+    def then(self, columns: pd.Index, step: Step) -> Chain:
+        return Chain((*self.links, (columns, step)))
+
+    def plan_for(self, theirs: pd.Index, final: pd.Index) -> list[Step]:
+        """The steps that take a store with the columns `theirs` to this view's, `final`."""
+        steps = [step for _, step in self.links]
+        inputs = [*(columns for columns, _ in self.links), final]
+        # A selection that comes before any transform changes no value, so it may be done already.
+        leading = next(
+            (k for k, s in enumerate(steps) if not isinstance(s, SelectColumns)), len(steps)
+        )
+        for start in range(leading + 1):
+            if inputs[start].equals(theirs):
+                return steps[start:]
+        for start in range(leading + 1):
+            unnamed = is_unnamed(inputs[start]) or is_unnamed(theirs)
+            if unnamed and len(inputs[start]) == len(theirs):
+                return steps[start:]
+        ours = inputs[leading]
+        if is_unnamed(inputs[0]) or is_unnamed(theirs):
+            raise ValueError(
+                f"this view was made from {len(inputs[0]):,} columns and the other store has "
+                f"{len(theirs):,}. Without names on both sides they can't be matched."
+            )
+        fills = any(isinstance(s, SelectColumns) and s.missing == "zero" for s in steps[:leading])
+        missing = "zero" if fills else "error"
+        aligned = SelectColumns(columns_by_name(ours, theirs, missing), ours, missing)
+        return [aligned, *steps[leading:]]
+
+
+def is_unnamed(columns: pd.Index) -> bool:
+    return columns.dtype.kind in "iu" and columns.equals(pd.RangeIndex(len(columns)))
