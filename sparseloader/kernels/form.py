@@ -11,7 +11,7 @@ from torch import Tensor
 ROW_FIELDS = ("row_factor", "row_scale")
 COLUMN_FIELDS = ("column_factor", "column_scale", "shift", "low", "high")
 
-# Bits of `Operands.flags`, repeated in cuda/gather.cu.
+# Bits of `Operands.flags`, repeated in cuda/form.cuh.
 BINARIZE = 1
 LOG1P = 2
 

@@ -17,6 +17,12 @@ from .packed import PackedRows
 #: not empty. It never waits for the device.
 Gather = Callable[[Tensor, Tensor], None]
 
+#: ``run(rows, offsets, columns, values)`` writes the stored entries of ``y[rows]``, end to end.
+#: `rows` is int64 and in range. `offsets` is int64 `[len(rows) + 1]`, fits those rows' lengths and
+#: may start anywhere: row `k` is written from ``offsets[k] - offsets[0]`` on. `columns`, which is
+#: int64, and `values` are ``offsets[-1] - offsets[0]`` long. It never waits for the device.
+SparseRows = Callable[[Tensor, Tensor, Tensor, Tensor], None]
+
 
 class Backend(Protocol):
     """A module of kernels. All tensors are contiguous and on one device.
@@ -34,6 +40,11 @@ class Backend(Protocol):
 
     #: The same straight from packed rows, or None where they are better unpacked first.
     gather_packed: Callable[[PackedRows, Form, torch.dtype, torch.dtype], Gather] | None
+
+    def sparse_rows(
+        self, matrix: Csr, form: Form, dtype: torch.dtype, real: torch.dtype
+    ) -> SparseRows:
+        """Prepare to write rows' stored entries, with values of `dtype`."""
 
     def take(
         self, offsets: Tensor, array: Tensor, rows: Tensor, out_offsets: Tensor, out: Tensor

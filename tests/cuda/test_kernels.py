@@ -14,7 +14,7 @@ from sparseloader.kernels.cuda import launchers, runtime
 from sparseloader.kernels.form import Form
 from tests.cuda import exercises
 from tests.cuda.emulator import KernelFault, emulate
-from tests.cuda.exercises import take
+from tests.cuda.exercises import sparse_rows, take
 from tests.cuda.exercises.gather import as_csr, awkward, check, full_form, gather_guarded, reference
 
 pytestmark = pytest.mark.emulated
@@ -177,6 +177,31 @@ def test_a_grid_too_large_is_split(launches, monkeypatch):
     check(awkward(9001), Form(), ROWS)
     take.exercise("cpu")
     assert [blocks for _, blocks in launches] == [6, 6, 6, 6, 7, 4]
+
+
+def test_sparse_rows_go_on_where_the_grid_ends(launches, monkeypatch):
+    monkeypatch.setattr(runtime, "MAX_BLOCKS", 2)
+    for x in (awkward(37), awkward(3001)):
+        sparse_rows.check(cuda, "cpu", x, full_form(*x.shape), ROWS[:6] * 5)
+    assert max(blocks for _, blocks in launches) == 2
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"rows": torch.tensor([2], dtype=torch.int32)},
+        {"offsets": torch.tensor([5])},
+        {"columns": torch.zeros(4, dtype=torch.int64)},
+        {"values": torch.empty(5, dtype=torch.float16)},
+        {"values": torch.empty(10)[::2]},
+    ],
+)
+def test_sparse_rows_refuses_what_the_kernel_would_misread(one_order, change):
+    run = cuda.sparse_rows(as_csr(awkward(5)), Form(), torch.float32, torch.float32)
+    arguments = {"rows": torch.tensor([2]), "offsets": torch.tensor([0, 5])}
+    arguments |= {"columns": torch.arange(5), "values": torch.empty(5)}
+    with pytest.raises(ValueError, match=r"sparse_rows needs|strided"):
+        run(**arguments | change)
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.int32, np.float64])

@@ -1,7 +1,6 @@
 """The shipped decoder on the CPU, against the format's reference."""
 
 from dataclasses import replace
-from importlib import import_module
 
 import numpy as np
 import pytest
@@ -21,7 +20,6 @@ from tests.matrices import counts
 
 pytestmark = pytest.mark.emulated
 
-launcher = import_module("sparseloader.kernels.cuda.unpack")
 SHORT = [0, 1, 33, 300]
 
 
@@ -48,7 +46,7 @@ def test_tile_edges(launches, n_columns, tiles):
 
 
 def test_full_rows_over_many_tiles_in_a_split_grid(launches, monkeypatch):
-    monkeypatch.setattr(launcher, "TILE_COLUMNS", 64)
+    monkeypatch.setattr(cuda.launchers, "TILE_COLUMNS", 64)
     monkeypatch.setattr(runtime, "MAX_BLOCKS", 11)
     check_unpack(cuda, "cpu", 300, torch.uint8, True, SHORT)
     assert [blocks for _, blocks in launches] == [10, 10, 10, 5]

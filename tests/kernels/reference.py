@@ -62,7 +62,7 @@ def random_form(rng, n_rows, n_columns, device):
 
 def apply_form(form, dense):
     v = {name: vector.cpu().numpy() for name, vector in form.vectors.items()}
-    r, s = (v[name][:, None] if name in v else 1 for name in "rs")
+    r, s = (v[name][:, None] if name in v else 1 for name in ("row_factor", "row_scale"))
     y = (
         ((dense != 0).astype(np.float64) if form.binarize else dense)
         * r

@@ -6,9 +6,8 @@ from .moments import moments
 from .products import gram, matmul, matmul_transposed
 from .rank import rank
 from .select_columns import select_columns
-from .take import take
+from .sparse_rows import sparse_rows, take, values
 from .unpack import unpack
-from .values import values
 
 NAME = "cpu"
 LAUNCH_BYTES = 4 << 20  # batches made early must still be in the cache when they are used
@@ -22,6 +21,7 @@ __all__ = [
     "moments",
     "rank",
     "select_columns",
+    "sparse_rows",
     "take",
     "unpack",
     "values",

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..csr import Csr, index_type, offsets_of
-from ..portable.select_columns import column_targets
+from ..portable.blocks import column_targets
 from .compiler import claim, launch
 from .intrinsics import on_stack, trailing_zeros
 from .numbers import inlined

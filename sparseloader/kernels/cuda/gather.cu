@@ -11,7 +11,7 @@
 // The tile sits in shared memory as far past a 16-byte boundary as its destination does. Rows
 // of any width then need no padding, only a few single stores at each end.
 
-#include "numbers.cuh"
+#include "form.cuh"
 
 constexpr int THREADS = 256;
 constexpr int WARP = 32;
@@ -19,17 +19,6 @@ constexpr int SEARCHERS = 2 * WARP;
 // A search stops this close to its target. The scatter checks each column anyway, and reading
 // a few entries too many is cheaper than another round trip to memory.
 constexpr int SEARCH_SLACK = 64;
-
-constexpr int64 BINARIZE = 1;
-constexpr int64 LOG1P = 2;
-
-template <typename Real>
-struct alignas(16) Affine {
-  Real a, b, lo, hi;
-};
-
-__device__ __forceinline__ float log_one_plus(float x) { return log1pf(x); }
-__device__ __forceinline__ double log_one_plus(double x) { return log1p(x); }
 
 // A 32-way search by one whole warp. With p the place of the first index at or past `column`,
 // it returns a bound within SEARCH_SLACK of p: at or above p if `above`, else at or below.
@@ -47,16 +36,15 @@ __device__ __forceinline__ int bound(const Index* indices, int length, int colum
   return above ? high : low;
 }
 
-// r, c, s, affine and fill may each be null. Index, Value and Out are the element types of
-// `indices`, `data` and `out`; Real is the type in which the form is worked out.
+// `fill` may be null. Index, Value and Out are the element types of `indices`, `data` and `out`.
 // Dynamic shared memory: tile_columns * sizeof(Out) + 16 bytes, rounded up to a multiple of 16.
 // Left alone, the compiler would rather spill doubles than use more than 32 registers. Asking for
 // four blocks a multiprocessor lets it use 64, and 0 asks for nothing.
 template <typename Index, typename Value, typename Out, typename Real>
 __global__ void __launch_bounds__(THREADS, sizeof(Real) == 8 ? 4 : 0)
 gather(const int64* __restrict__ indptr, const Index* __restrict__ indices,
-       const Value* __restrict__ data, int64 flags, const Real* __restrict__ r,
-       const Real* __restrict__ c, const Real* __restrict__ s,
+       const Value* __restrict__ data, int64 flags, const Real* __restrict__ row_factor,
+       const Real* __restrict__ column_factor, const Real* __restrict__ row_scale,
        const Affine<Real>* __restrict__ affine, const Out* __restrict__ fill, int64 n_rows,
        int64 n_columns, int64 tile_columns, const int64* __restrict__ rows,
        Out* __restrict__ out) {
@@ -96,28 +84,12 @@ gather(const int64* __restrict__ indptr, const Index* __restrict__ indices,
 #pragma unroll 2
     for (int v = thread - SEARCHERS; v < n_vectors; v += THREADS - SEARCHERS) vectors[v] = Vector{};
   }
-  const Real before_log = r && valid ? r[row] : Real(1);
-  const Real after_log = s && valid ? s[row] : Real(1);
+  const RowForm<Real> form(flags, row_factor, column_factor, row_scale, affine, valid ? row : -1);
   __syncthreads();
 
-  const bool raw = !(flags || r || c || s || affine);
   const auto scatter = [&](int column, Value value) {
-    if (unsigned(column - left) >= unsigned(width)) return;
-    const auto x = number(value);
-    if (raw) {  // straight to the output's type, so that large integers stay exact
-      tile[column - left] = Encode<Out>::from(x);
-      return;
-    }
-    Real y = (flags & BINARIZE ? Real(1) : Encode<Real>::from(x)) * before_log;
-    if (c) y *= c[column];
-    if (flags & LOG1P) y = log_one_plus(y);
-    y *= after_log;
-    if (affine) {
-      const Affine<Real> f = affine[column];
-      y = y * f.a + f.b;
-      y = y < f.lo ? f.lo : y > f.hi ? f.hi : y;  // comparisons, so that NaN stays NaN
-    }
-    tile[column - left] = Encode<Out>::from(y);
+    if (unsigned(column - left) < unsigned(width))
+      tile[column - left] = form.template apply<Out>(column, value);
   };
   // A thread asks for two whole entries before it looks at either: one trip to memory, not four.
   // The loads are conditional, or the compiler would put each value's behind its column's check.

@@ -9,14 +9,18 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..csr import Csr
+from ..csr import Csr, index_type
 from ..form import Form, Operands
-from ..interface import Gather
+from ..interface import Gather, SparseRows
+from ..packed import PackedRows
 from . import runtime
 
 #: The most output that one block builds. Eight such blocks fit a multiprocessor since sm_80.
 TILE_BYTES = 16 << 10
 _VECTOR_BYTES = 16
+#: The most columns that one block of `unpack` sorts. At two bits each, they take 32 KB.
+TILE_COLUMNS = 1 << 17
+_WARP = 32
 
 C_TYPE = {
     torch.uint8: "unsigned char",
@@ -38,8 +42,7 @@ def gather(
     matrix: Csr, form: Form, dtype: torch.dtype, real: torch.dtype, tile_bytes: int = TILE_BYTES
 ) -> Gather:
     device, n_columns = matrix.device, matrix.n_columns
-    types = ", ".join(C_TYPE[t] for t in (matrix.indices.dtype, matrix.data.dtype, dtype, real))
-    kernel = runtime.load("gather.cu", f"gather<{types}>", device)
+    kernel = _load("gather", matrix, dtype, real)
 
     # Tiles of equal size, in whole vectors.
     row_vectors = max(1, -(-n_columns * dtype.itemsize // _VECTOR_BYTES))
@@ -49,17 +52,14 @@ def gather(
     shared_bytes = (tile_vectors + 1) * _VECTOR_BYTES
     max_rows = runtime.MAX_BLOCKS // tiles
 
-    operands, fill = Operands.of(form, real), form.fill()
+    fill = form.fill()
     fill = None if fill is None else fill.to(dtype).contiguous()
-    arrays = (matrix.indptr, matrix.indices, matrix.data)
-    factors = (*operands.vectors, fill)
+    source, owners = _source(matrix, form, real)
     sizes = (matrix.n_rows, n_columns, tile_columns)
-    fixed = runtime.prepared(
-        (*pointers(device, *arrays), operands.flags, *pointers(device, *factors), *sizes)
-    )
+    fixed = runtime.prepared((*source, *pointers(device, fill), *sizes))
 
     # `_owners` keeps alive the memory that `fixed` points into.
-    def run(rows: Tensor, out: Tensor, _owners: object = (arrays, factors)) -> None:
+    def run(rows: Tensor, out: Tensor, _owners: object = (owners, fill)) -> None:
         count = rows.numel()
         if not (  # spelled out, since this runs for every batch
             rows.dtype is torch.int64
@@ -84,6 +84,42 @@ def gather(
     return run
 
 
+def sparse_rows(matrix: Csr, form: Form, dtype: torch.dtype, real: torch.dtype) -> SparseRows:
+    device, kernel, team = matrix.device, _load("sparse_rows", matrix, dtype, real), _team(matrix)
+    source, owners = _source(matrix, form, real)
+    fixed = runtime.prepared((*source, team))
+
+    def run(
+        rows: Tensor, offsets: Tensor, columns: Tensor, values: Tensor, _owners: object = owners
+    ) -> None:
+        count = rows.numel()
+        if not (
+            rows.dtype is offsets.dtype is columns.dtype is torch.int64
+            and values.dtype is dtype
+            and offsets.numel() == count + 1
+            and columns.numel() == values.numel()
+        ):
+            raise ValueError(
+                f"sparse_rows needs int64 rows, {count + 1} int64 offsets, and as many int64 "
+                f"columns as {dtype} values"
+            )
+        if count and values.numel():
+            batch = pointers(device, rows, offsets, columns, values)
+            kernel(_blocks(count * team), 0, (*fixed, count, *batch))
+
+    return run
+
+
+def values(matrix: Csr, form: Form, dtype: torch.dtype, real: torch.dtype) -> Tensor:
+    out = matrix.indptr.new_empty(matrix.nnz, dtype=dtype)
+    if matrix.nnz:
+        kernel, team = _load("sparse_rows", matrix, dtype, real), _team(matrix)
+        source, _owners = _source(matrix, form, real)
+        batch = pointers(matrix.device, None, matrix.indptr, None, out)
+        kernel(_blocks(matrix.n_rows * team), 0, (*source, team, matrix.n_rows, *batch))
+    return out
+
+
 def take(offsets: Tensor, array: Tensor, rows: Tensor, out_offsets: Tensor, out: Tensor) -> None:
     count = rows.shape[0]
     if {offsets.dtype, rows.dtype, out_offsets.dtype} != {torch.int64}:
@@ -96,6 +132,51 @@ def take(offsets: Tensor, array: Tensor, rows: Tensor, out_offsets: Tensor, out:
     for start in range(0, count, runtime.MAX_BLOCKS):
         arguments = pointers(array.device, offsets, array, rows[start:], out_offsets[start:], out)
         kernel(min(runtime.MAX_BLOCKS, count - start), 0, arguments)
+
+
+def unpack(packed: PackedRows, rows: Tensor, out: Csr) -> None:
+    device, index, count = packed.device, index_type(packed.n_columns), rows.shape[0]
+    given = (rows.dtype, out.indptr.dtype, out.indices.dtype, out.data.dtype, out.n_rows)
+    if given != (torch.int64, torch.int64, index, packed.value_type, count):
+        raise ValueError(f"unpack needs int64 rows, and {count} rows of the matrix's own types")
+    if not out.nnz:
+        return
+    word = _WORD_OF_SIZE[packed.value_type.itemsize]
+    kernel = runtime.load("unpack.cu", f"unpack<{C_TYPE[index]}, {word}>", device)
+
+    tiles, tile_columns, columns = 1, 0, None
+    if packed.is_renumbered:  # tiles of equal size, in whole words of the bitmap
+        tiles, columns = -(-packed.n_columns // TILE_COLUMNS), packed.columns
+        tile_columns = 32 * -(-packed.n_columns // (32 * tiles))
+    fixed = (*pointers(device, packed.word_offsets, packed.words, columns), tiles, tile_columns)
+    max_rows = runtime.MAX_BLOCKS // tiles
+    for start in range(0, count, max_rows):
+        part = pointers(device, rows[start:], out.indptr[start:], out.indices, out.data)
+        kernel(min(max_rows, count - start) * tiles, tile_columns // 4, fixed + part)
+
+
+def _load(name: str, matrix: Csr, *more_types: torch.dtype) -> runtime.Kernel:
+    """The kernel of `name`.cu whose template arguments are the matrix's types, then these."""
+    types = ", ".join(C_TYPE[t] for t in (matrix.indices.dtype, matrix.data.dtype, *more_types))
+    return runtime.load(f"{name}.cu", f"{name}<{types}>", matrix.device)
+
+
+def _source(matrix: Csr, form: Form, real: torch.dtype) -> tuple[tuple[int, ...], object]:
+    """A kernel's leading arguments, the matrix's and the form's, and what owns their memory."""
+    device, operands = matrix.device, Operands.of(form, real)
+    arrays = pointers(device, matrix.indptr, matrix.indices, matrix.data)
+    return (*arrays, operands.flags, *pointers(device, *operands.vectors)), (matrix, operands)
+
+
+def _team(matrix: Csr) -> int:
+    """Threads for a row: a power of two that leaves each a few entries of a typical one."""
+    typical = matrix.nnz // max(1, matrix.n_rows)
+    return min(max(_WARP, 1 << (typical // 4).bit_length()), runtime.THREADS)
+
+
+def _blocks(n_threads: int) -> int:
+    """The grid of a kernel whose blocks go on to further rows if there are too few of them."""
+    return min(-(-n_threads // runtime.THREADS), runtime.MAX_BLOCKS)
 
 
 def pointers(device: torch.device, *tensors: Tensor | None) -> tuple[int, ...]:

@@ -3,14 +3,8 @@
 Temporaries take about 50 bytes for each entry touched, so callers pass blocks of rows.
 """
 
-from .gather import gather
-from .moments import moments
-from .products import gram, matmul, matmul_transposed
-from .rank import rank
-from .select_columns import select_columns
-from .take import take
-from .unpack import unpack
-from .values import values
+from .blocks import gram, matmul, matmul_transposed, moments, rank, select_columns, values
+from .rows import gather, sparse_rows, take, unpack
 
 gather_packed = None
 NAME = "portable"
@@ -24,6 +18,7 @@ __all__ = [
     "moments",
     "rank",
     "select_columns",
+    "sparse_rows",
     "take",
     "unpack",
     "values",
