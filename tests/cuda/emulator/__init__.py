@@ -4,9 +4,10 @@ Inside ``with emulate(mode):`` the CUDA back end works on CPU tensors, and every
 Each kernel is built with g++ when a launcher first asks for it.
 """
 
+import re
 import weakref
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from unittest import mock
 
 import torch
@@ -26,11 +27,12 @@ library = cache(Library)
 
 
 @contextmanager
-def emulate(mode, edit=None):
+def emulate(mode, edit=None, queue=None):
     """Yields a list that gains `(kernel's name, blocks)` at each launch.
 
     `mode` is one of `ORDERS` or `SANITIZERS`. ``edit(file, source)`` returns a changed copy of a
-    kernel's source, to plant a fault.
+    kernel's source, to plant a fault. ``queue(device, name, reads, writes, run)`` takes over each
+    launch, with a (storage, start, stop) for each pointer; those to const are the reads.
     """
     launches, tensors = [], _Tensors()
     order = ORDERS.get(mode, ORDERS["shuffled"])
@@ -40,6 +42,7 @@ def emulate(mode, edit=None):
         source = runtime.source(file) if edit is None else edit(file, runtime.source(file))
         program = library(source, name) if mode in ORDERS else Sanitized(source, name, mode)
         stack.callback(program.close)
+        is_const = None if queue is None else _const_parameters(source, name)
 
         def launch(blocks, shared_bytes, arguments):
             assert len(arguments) == len(program.signature), f"{name} got {arguments}"
@@ -49,7 +52,15 @@ def emulate(mode, edit=None):
                 for kind, argument in zip(program.signature, arguments, strict=True)
             ]
             launches.append((name, blocks))
-            program.launch((blocks, runtime.THREADS, shared_bytes, order), arguments, sizes)
+            shape = (blocks, runtime.THREADS, shared_bytes, order)
+            run = partial(program.launch, shape, arguments, sizes)
+            if queue is None:
+                return run()
+            reads, writes = [], []
+            for address, size, const in zip(arguments, sizes, is_const, strict=True):
+                if size:
+                    (reads if const else writes).append(tensors.span_at(address))
+            queue(device, name, reads, writes, run)
 
         return launch
 
@@ -62,6 +73,13 @@ def emulate(mode, edit=None):
         stack.enter_context(mock.patch.object(kernels, "backend_for", return_value=cuda))
         stack.enter_context(mock.patch.object(torch.Tensor, "data_ptr", data_ptr))
         yield launches
+
+
+def _const_parameters(source, name):
+    """Whether each of a kernel's parameters starts with `const`."""
+    source = re.sub(r"//.*", "", source)
+    parameters = re.search(rf"__global__[^{{;]*\b{name.partition('<')[0]}\(([^)]*)\)", source)[1]
+    return [text.split()[0] == "const" for text in re.sub("<.*?>", "", parameters).split(",")]
 
 
 class _Tensors:
@@ -82,3 +100,8 @@ class _Tensors:
         if storage() is None:
             raise KernelFault(f"the pointer {address:#x} is to a tensor that has been freed")
         return size
+
+    def span_at(self, address):
+        size, storage = self._noted[address]
+        start = address - storage().data_ptr()
+        return storage(), start, start + size
