@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 
-from ..loader.labels import names_on_all_ranks
 from ..loader.loader import SparseLoader
+from ..store.labels import names_on_all_ranks
 from ..store.store import CSRStore
 
 try:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..errors import listing
 from ..kernels.memory import upload
+from ..store.labels import encode_labels, names_on_all_ranks
 from ..store.shard import Shard
 from ..store.store import CSRStore
 
@@ -103,46 +104,6 @@ def encode_annotations(
             raise KeyError(f"obsm has no array {name!r}. Available: {listing(store.obsm, 50)}")
         arrays[key] = store.obsm[name]
     return {key: _row_values(key, array, device) for key, array in arrays.items()}, found
-
-
-def encode_labels(
-    column: pd.Series, given: Sequence[Any] | None = None, rows: np.ndarray | None = None
-) -> tuple[np.ndarray, list[Any]]:
-    """Codes, with -1 for missing, and their names: `given`, the column's own, or sorted."""
-    labels = pd.Categorical(column)
-    codes = np.array(labels.codes)
-    if given is None:
-        return codes, labels.categories.tolist()
-    if isinstance(given, str | Set | Mapping) or not isinstance(given, Iterable):
-        raise TypeError(
-            f"categories for {column.name!r} must be a list of names in the order of their codes, "
-            f"not {type(given).__name__}"
-        )
-    if isinstance(given, Tensor):
-        given = given.tolist()
-    names = pd.Index(list(given), dtype=object, tupleize_cols=False)
-    if not names.is_unique:
-        raise ValueError(
-            f"categories for {column.name!r} repeat {listing(names[names.duplicated()])}"
-        )
-    new_code = names.get_indexer(labels.categories.astype(object))
-    used = np.unique(codes if rows is None else codes[rows])
-    unknown = [labels.categories[code] for code in used if code >= 0 and new_code[code] < 0]
-    if unknown:
-        raise ValueError(
-            f"obs[{column.name!r}] has labels that are not in `categories`: {listing(unknown)}. "
-            f"Known: {listing(names, 50)}"
-        )
-    return np.append(new_code, -1).astype(np.int32)[codes], names.tolist()
-
-
-def names_on_all_ranks(shard: Shard, column: pd.Series) -> list[Any]:
-    """The labels that any shard has. Collective, for categories too: those that a rank made with
-    ``astype("category")`` are only its own. They are trusted only where no rank can be asked."""
-    own = pd.Categorical(column).categories.tolist()
-    if isinstance(column.dtype, pd.CategoricalDtype) and not shard.in_group:
-        return own
-    return shard.merge_labels(own)
 
 
 def _is_number(column: pd.Series) -> bool:

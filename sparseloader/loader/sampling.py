@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from ..store.labels import encode_labels
 from ..store.store import CSRStore
-from .labels import encode_labels
 
 
 def sampling_weights(

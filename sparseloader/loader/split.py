@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from ..store.annotations import Table
-from ..store.arguments import check_row_labels, whole_number
+from ..store.arguments import whole_number
+from ..store.labels import group_codes
 from ..store.store import CSRStore
-from .labels import encode_labels, names_on_all_ranks
 from .permutation import derive_key, permute
 
 _REFINEMENTS = 4
@@ -87,15 +86,9 @@ def _codes(store: CSRStore, labels: Any, name: str, across_ranks: bool) -> tuple
     """A code for each row, with 0 for a missing label, and how many codes there are."""
     if labels is None:
         return np.zeros(len(store), np.int64), 1
-    if isinstance(labels, str):
-        column = store._obs.column(labels)
-    else:
-        check_row_labels(name, labels, len(store))
-        column = Table.of("obs", {name: labels}, len(store)).column(name)
-    shard = store._matrix.shard
-    given = names_on_all_ranks(shard, column) if shard and across_ranks else None
-    codes, names = encode_labels(column, given)
-    return codes.astype(np.int64) + 1, len(names) + 1
+    shard = store._matrix.shard if across_ranks else None
+    codes, n_labels = group_codes(store._obs, len(store), labels, name, shard)
+    return codes + 1, n_labels + 1
 
 
 def _shuffled(n: int, seed: int, purpose: str) -> np.ndarray:

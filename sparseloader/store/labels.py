@@ -1,0 +1,75 @@
+"""Labels of rows as numbers, on which all ranks agree."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence, Set
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from torch import Tensor
+
+from ..errors import listing
+from .annotations import Table
+from .shard import Shard
+
+
+def group_codes(
+    obs: Table, n_rows: int, by: Any, argument: str, shard: Shard | None
+) -> tuple[np.ndarray, int]:
+    """Each row's group as int64, or -1 for a missing label, and the number of groups.
+
+    `by` is the name of a column of `obs`, or one label a row. Categories keep their order, and
+    other labels sort. With `shard` this is collective.
+    """
+    if isinstance(by, str):
+        column = obs.column(by)
+    elif np.shape(by) == (n_rows,):
+        column = Table.of("obs", {argument: by}, n_rows).column(argument)
+    else:
+        raise ValueError(
+            f"{argument} must name one column of obs or give one label for each of {n_rows:,} "
+            f"rows, and this has shape {tuple(np.shape(by))}"
+        )
+    codes, names = encode_labels(column, names_on_all_ranks(shard, column) if shard else None)
+    return codes.astype(np.int64), len(names)
+
+
+def encode_labels(
+    column: pd.Series, given: Sequence[Any] | None = None, rows: np.ndarray | None = None
+) -> tuple[np.ndarray, list[Any]]:
+    """Codes, with -1 for missing, and their names: `given`, the column's own, or sorted."""
+    labels = pd.Categorical(column)
+    codes = np.array(labels.codes)
+    if given is None:
+        return codes, labels.categories.tolist()
+    if isinstance(given, str | Set | Mapping) or not isinstance(given, Iterable):
+        raise TypeError(
+            f"categories for {column.name!r} must be a list of names in the order of their codes, "
+            f"not {type(given).__name__}"
+        )
+    if isinstance(given, Tensor):
+        given = given.tolist()
+    names = pd.Index(list(given), dtype=object, tupleize_cols=False)
+    if not names.is_unique:
+        raise ValueError(
+            f"categories for {column.name!r} repeat {listing(names[names.duplicated()])}"
+        )
+    new_code = names.get_indexer(labels.categories.astype(object))
+    used = np.unique(codes if rows is None else codes[rows])
+    unknown = [labels.categories[code] for code in used if code >= 0 and new_code[code] < 0]
+    if unknown:
+        raise ValueError(
+            f"obs[{column.name!r}] has labels that are not in `categories`: {listing(unknown)}. "
+            f"Known: {listing(names, 50)}"
+        )
+    return np.append(new_code, -1).astype(np.int32)[codes], names.tolist()
+
+
+def names_on_all_ranks(shard: Shard, column: pd.Series) -> list[Any]:
+    """The labels that any shard has. Collective, for categories too: those that a rank made with
+    ``astype("category")`` are only its own. They are trusted only where no rank can be asked."""
+    own = pd.Categorical(column).categories.tolist()
+    if isinstance(column.dtype, pd.CategoricalDtype) and not shard.in_group:
+        return own
+    return shard.merge_labels(own)
