@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
+
+_AS_FLAGS = ContextVar("as_flags", default=False)
 
 
 class FormatError(ValueError):
@@ -49,6 +52,23 @@ def naming(source: object) -> Iterator[None]:
         if error.source is None:
             error.source = str(source)
         raise
+
+
+def argument(name: str, value: str | None = None) -> str:
+    """An argument of `load` for a message, as its reader would type it. See `spelling_flags`."""
+    if _AS_FLAGS.get():
+        return f"--{name.replace('_', '-')}" + ("" if value is None else f" {value}")
+    return f"{name}=" + ("" if value is None else repr(value))
+
+
+@contextmanager
+def spelling_flags() -> Iterator[None]:
+    """Have `argument` write ``--join inner`` in place of ``join='inner'``."""
+    token = _AS_FLAGS.set(True)
+    try:
+        yield
+    finally:
+        _AS_FLAGS.reset(token)
 
 
 def listing(names: Iterable[Any], most: int = 8) -> str:

@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from .. import __version__
-from . import bench, convert, doctor, info, verify
-from .text import printable
+from ..errors import FormatError
+from . import bench, convert, doctor, info
 
 app = typer.Typer(
     help="Shuffled dense minibatches from a sparse matrix that stays on the GPU.",
@@ -18,7 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,  # in 80 columns, rich's tables cut long flags short
     pretty_exceptions_enable=False,
 )
-for _command in (convert.convert, info.info, verify.verify, bench.bench, doctor.doctor):
+for _command in (convert.convert, info.info, info.verify, bench.bench, doctor.doctor):
     app.command()(_command)
 
 # What bad input, a bad file or a missing extra raises. Anything else is a bug, with a traceback.
@@ -47,5 +47,6 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="sparseloader")
     except _USER_ERRORS as error:
-        message = error.args[0] if isinstance(error, KeyError) and error.args else error
-        sys.exit(f"error: {printable(str(message))}")
+        is_quoted = isinstance(error, KeyError) and not isinstance(error, FormatError)
+        message = error.args[0] if is_quoted and error.args else error
+        sys.exit(f"error: {info.printable(str(message))}")

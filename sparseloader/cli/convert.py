@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,13 +11,9 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
+from ..errors import spelling_flags
 from .info import report
 
-# How messages name an argument of `load`: `join='inner'`, `overwrite=True` or `genome=`.
-_KEYWORD = re.compile(
-    r"\b(matrix|join|columns|missing|modality|genome|feature_types|transpose|n_columns)="
-    r"(?:'(\w+)'|(?=[ :.]))"
-)
 _LIST_SUFFIXES = (".txt", ".tsv", ".csv", ".gz", ".bz2", ".xz")
 
 
@@ -57,8 +52,12 @@ def convert(
     ] = None,
 ) -> None:
     """Convert files of any supported format into one store folder."""
-    from ..io.comparing import compare_sampled_rows
-    from ..io.convert import write_store
+    given = dict(locals())  # so that the signature is the only list of the readers' options here
+    for name in ("inputs", "out", "overwrite", "packed", "device"):
+        del given[name]
+    given = {name: None if value == [] else value for name, value in given.items()}
+
+    from ..io.convert import compare_sampled_rows, write_store
     from ..io.describing import describe
     from ..io.load import load
     from ..io.opening import Options, open_source
@@ -66,22 +65,9 @@ def convert(
 
     target = None if device is None else resolve_device(device)
     source = inputs[0] if len(inputs) == 1 else inputs
-    with _in_terms_of_flags():
-        options = Options(
-            matrix=matrix,
-            join=join,
-            columns=_column_names(columns),
-            missing=missing,
-            obsm=obsm or None,
-            modality=modality,
-            genome=genome,
-            feature_types=feature_types or None,
-            transpose=transpose,
-            zero_based=zero_based,
-            n_columns=n_columns,
-        )
-        with _progress_bar() as progress:
-            write_store(source, out, options, overwrite, packed, progress)
+    with spelling_flags(), _progress_bar() as progress:
+        options = Options.of(given | {"columns": _column_names(columns)})
+        write_store(source, out, options, overwrite, packed, progress)
     print(report(describe(out.expanduser())))
     if target is not None:
         store = load(out, device=target)
@@ -118,17 +104,3 @@ def _progress_bar() -> Iterator[Callable[[str, int, int], None]]:
             (bar.update if done else bar.reset)(task, **changes)
 
         yield show
-
-
-@contextmanager
-def _in_terms_of_flags() -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, KeyError) as error:
-        if len(error.args) == 1 and isinstance(error.args[0], str):
-            error.args = (_KEYWORD.sub(_as_flag, error.args[0]),)
-        raise
-
-
-def _as_flag(keyword: re.Match[str]) -> str:
-    return f"--{keyword[1].replace('_', '-')} {keyword[2] or ''}".strip()

@@ -1,4 +1,4 @@
-"""`sparseloader info`."""
+"""`sparseloader info` and `verify`, which report on a file and change nothing."""
 
 from __future__ import annotations
 
@@ -7,8 +7,6 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-
-from .text import printable
 
 _PLACES = {"gpu": "GPU", "gpus": "each GPU", "host": "host", "disk": "disk"}
 
@@ -24,6 +22,28 @@ def info(
     print(json.dumps(description, indent=2) if as_json else report(description))
     if any("error" in matrix for matrix in description["matrices"]):
         raise typer.Exit(1)
+
+
+def verify(store: Annotated[Path, typer.Argument(help="A store folder.")]) -> None:
+    """Check every byte of a store folder."""
+    from ..io.opening import Options, as_folder
+
+    folder = as_folder(store, Options())
+    if folder is None:
+        raise ValueError(f"{store} is not a store folder. `sparseloader convert` makes one.")
+    folder.verify()
+    files = folder.manifest["files"].values()
+    n_bytes = sum(file["bytes"] for file in files)
+    print(
+        printable(
+            f"{store}: OK. The manifest and all {n_bytes:,} bytes of {len(files)} files are intact."
+        )
+    )
+
+
+def printable(text: str) -> str:
+    """`text` with every control character but the newline written as its escape."""
+    return "".join(c if c == "\n" or c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def report(description: dict[str, Any]) -> str:

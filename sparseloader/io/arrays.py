@@ -13,7 +13,8 @@ import numpy as np
 from ..errors import FormatError
 from ..kernels.csr import Csr
 from ..prefetch import map_ahead
-from ..store.layouts.canonical import canonical, check_value_type, checked_indptr, index_dtype
+from ..store.layouts.canonical import canonical, checked_indptr, index_dtype
+from ..store.layouts.value_types import check_value_type
 from .sorting import Entries, sorted_blocks, spans
 
 #: Anything with `shape` and `dtype` whose slices are numpy arrays, and can be taken on any thread.

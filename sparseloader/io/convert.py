@@ -1,16 +1,22 @@
-"""`convert`: from any source to a store folder, in bounded memory."""
+"""`convert`: from any source to a store folder, in bounded memory, and checking the result."""
 
 from __future__ import annotations
 
 import os
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from ..errors import listing
+import numpy as np
+
+from ..errors import FormatError
 from ..folder.replacing import staged
 from ..folder.writing import Progress, write_folder
+from ..kernels.csr import accumulator_type
+from ..store.store import CSRStore
 from .opening import Options, as_folder, as_path, is_packed, open_source, paths_of
+from .source import Source
+
+_SAMPLE = 256
 
 
 def convert(
@@ -54,10 +60,8 @@ def convert(
     ...     sl.load(folder, device="cpu")[2]
     tensor([0., 0., 1.])
     """
-    known = [field.name for field in fields(Options)]
-    if unknown := [name for name in options if name not in known]:
-        raise TypeError(f"convert() takes no {listing(unknown)}. Its options: {listing(known, 50)}")
-    return write_store(source, as_path(out), Options(**options), overwrite, packed, lambda *_: None)
+    checked = Options.of(options)
+    return write_store(source, as_path(out), checked, overwrite, packed, lambda *_: None)
 
 
 def write_store(
@@ -73,3 +77,29 @@ def write_store(
     with staged(out, overwrite, paths_of(source)) as (folder, scratch):
         write_folder(open_source(source, options, scratch), folder, bool(packed), progress)
     return out
+
+
+def compare_sampled_rows(store: CSRStore, source: Source) -> int:
+    """Read `source` again and raise unless sampled rows agree. Returns how many were compared."""
+    n_rows, dtype = len(store), accumulator_type(store.device)
+    if store.shape != source.shape:
+        raise FormatError(
+            f"it has shape {source.shape}, and its store {store.shape}", source=source.name
+        )
+    sample = np.random.default_rng(0).choice(n_rows, min(n_rows, _SAMPLE), replace=False)
+    rows, top = np.union1d(sample, [0, n_rows - 1]) if n_rows else sample, 0
+    for block in source.blocks():
+        indptr, indices, data = (
+            array.numpy() for array in (block.indptr, block.indices, block.data)
+        )
+        for row in rows[(rows >= top) & (rows < top + block.n_rows)].tolist():
+            found = store.gather(row, dtype=dtype).cpu().numpy()
+            expected = np.zeros_like(found)
+            entries = slice(indptr[row - top], indptr[row - top + 1])
+            expected[indices[entries]] = data[entries]
+            if not np.array_equal(found, expected, equal_nan=True):
+                raise FormatError(
+                    f"row {row:,} differs in the store on {store.device}", source=source.name
+                )
+        top += block.n_rows
+    return len(rows)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..errors import FormatError
+from ..errors import FormatError, naming
 from ..folder.reading import Folder
 from ..store.layouts.canonical import type_name
 from ..store.layouts.plain import Extent
@@ -22,12 +22,15 @@ SCANNED_NNZ = 1 << 25
 
 
 def describe(path: Path) -> dict[str, Any]:
-    kind, readable = formats.identify(path)
-    parts, matrices = kind.parts(readable), []
+    reader, readable = formats.identify(path)
+    with naming(path):
+        parts, matrices = reader.parts(readable), []
     for part in parts:
         try:
-            source = kind.read(readable, Request(obsm=(), **part.choice))
-            folder = Folder.open(readable) if kind is formats.STORE else None
+            options = dict(part.choice)
+            request = Request(options.pop("matrix", "X"), obsm=())
+            (source,) = formats.read_files([(reader, readable)], request, options)
+            folder = Folder.open(readable) if reader is formats.STORE else None
             matrices.append(_matrix(part, source, folder))
         except FormatError as error:
             if len(parts) == 1:
@@ -35,7 +38,7 @@ def describe(path: Path) -> dict[str, Any]:
             matrices.append({"choice": part.choice, "error": str(error)})
     return {
         "path": str(path),
-        "format": kind.name,
+        "format": reader.name,
         "disk_bytes": _disk_bytes(path),
         "matrices": matrices,
     }

@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..errors import FormatError, listing
+from ..errors import FormatError, argument, listing
 from ..store.annotations import Table, nullable_type
 from ..store.indexing import columns_by_name
-from .columns import with_columns
-from .source import Source
+from .source import Source, with_columns
 
 SOURCE_COLUMN = "source_file"
 
@@ -45,22 +44,26 @@ def _common_names(sources: Sequence[Source], join: str | None) -> pd.Index:
         theirs = source.var.frame.index
         if pd.api.types.is_integer_dtype(names) != pd.api.types.is_integer_dtype(theirs):
             raise FormatError(
-                f"{source.name}: its columns can't be aligned with those of {first.name}, "
-                "since one has names for them and the other has none"
+                f"its columns can't be aligned with those of {first.name}, "
+                "since one has names for them and the other has none",
+                source=source.name,
             )
         shared, new = names.isin(theirs), theirs[~theirs.isin(names)]
         if join is None and (len(new) or not shared.all()):
             raise FormatError(
-                f"{source.name}: its columns differ from those of {first.name}. It lacks "
-                f"{listing(names[~shared], 4)} and adds {listing(new, 4)}. Say join='inner' to "
-                "keep the columns that all files have, or join='outer' to keep every one."
+                f"its columns differ from those of {first.name}. It lacks "
+                f"{listing(names[~shared], 4)} and adds {listing(new, 4)}. "
+                f"Say {argument('join', 'inner')} to keep the columns that all files have, or "
+                f"{argument('join', 'outer')} to keep every one.",
+                source=source.name,
             )
         names = names.append(new) if join == "outer" and len(new) else names
         names = names[shared] if join == "inner" else names
     if not len(names):
         raise FormatError(
-            f"{first.name}: no column name is in all of the files. One may name genes by ID and "
-            "another by symbol."
+            "no column name is in all of the files. One may name genes by ID and "
+            "another by symbol.",
+            source=first.name,
         )
     return names
 
@@ -72,9 +75,10 @@ def _aligned(source: Source, names: pd.Index) -> Source:
         index = source.var.frame.index
         repeated = index[index.duplicated() & index.isin(names)].unique()
         raise FormatError(
-            f"{source.name}: its columns can't be aligned by name, since these names are "
+            f"its columns can't be aligned by name, since these names are "
             f"ambiguous, each held by several: {listing(repeated)}. Make them unique, or leave "
-            "them out with columns=."
+            f"them out with {argument('columns')}.",
+            source=source.name,
         ) from None
     return with_columns(source, numbers, names)
 
@@ -231,8 +235,9 @@ def _stacked_obsm(sources: Sequence[Source]) -> dict[str, np.ndarray]:
             for source in sources:
                 if source.obsm[name].shape[1:] != first.shape[1:]:
                     raise FormatError(
-                        f"{source.name}: obsm[{name!r}] has shape {source.obsm[name].shape}, "
-                        f"and in {sources[0].name} it has {first.shape}"
+                        f"obsm[{name!r}] has shape {source.obsm[name].shape}, "
+                        f"and in {sources[0].name} it has {first.shape}",
+                        source=source.name,
                     )
             stacked[name] = np.concatenate([source.obsm[name] for source in sources])
     return stacked

@@ -98,10 +98,10 @@ def load(
     (tensor([[3., 0.],
             [0., 2.]]), torch.uint8)
     """
-    options = Options(
-        matrix, join, columns, missing, obs, var, obsm,
-        modality, genome, feature_types, transpose, zero_based, n_columns,
-    )  # fmt: skip
+    given = dict(locals())  # so that the signature is the only list of the readers' options here
+    for name in ("source", "device", "packed", "mmap", "shard"):
+        del given[name]
+    options = Options.of(given)
     folder = as_folder(source, options)
     if mmap or (shard is not None and shard is not False):
         return _load_tier(folder, options, device, bool(mmap), shard, packed)

@@ -2,34 +2,24 @@
 
 from __future__ import annotations
 
-import operator
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ..errors import argument, listing
 from ..folder.reading import Folder
-from ..kernels.csr import Csr
 from ..store.annotations import Table
+from ..store.indexing import resolve_columns
 from ..store.layouts.packed import Packed
 from ..store.store import CSRStore
 from . import formats
-from .columns import selected
 from .joining import joined
-from .readers import memory, svmlight
-from .source import Request, Source, blaming, choose, choose_obsm, require_rows
-
-_MEANT_FOR = {
-    "modality": "h5mu files",
-    "genome": "10x files",
-    "feature_types": "10x files",
-    "transpose": "Matrix Market files",
-    "zero_based": "svmlight files",
-    "n_columns": "svmlight files",
-}
+from .readers import checked_names, memory
+from .source import Request, Source, require_rows, with_columns
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,12 +33,20 @@ class Options:
     obs: Any = None
     var: Any = None
     obsm: Any = None
-    modality: str | None = None
-    genome: str | None = None
-    feature_types: str | Sequence[str] | None = None
-    transpose: bool = False
-    zero_based: bool | str | None = None
-    n_columns: int | None = None
+    #: The readers' own options that were given, checked.
+    for_readers: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Options:
+        shared, own = [field.name for field in fields(cls)][:-1], formats.reader_options()
+        if unknown := [name for name in given if name not in shared and name not in own]:
+            known = listing([*shared, *own], 50)
+            raise TypeError(f"convert() takes no {listing(unknown)}. Its options: {known}")
+        checked = {n: own[n].checked(v) for n, v in given.items() if n in own and v is not None}
+        return cls(
+            **{name: value for name, value in given.items() if name in shared},
+            for_readers={name: value for name, value in checked.items() if value is not None},
+        )
 
     def __post_init__(self) -> None:
         if not isinstance(self.matrix, str):
@@ -57,22 +55,11 @@ class Options:
             raise ValueError(f"join must be 'inner', 'outer' or None, not {self.join!r}")
         if self.missing not in ("error", "zero"):
             raise ValueError(f"missing must be 'error' or 'zero', not {self.missing!r}")
-        if self.zero_based not in (None, "auto", True, False):
-            raise ValueError(f"zero_based must be True, False or None, not {self.zero_based!r}")
-        if self.n_columns is not None and operator.index(self.n_columns) < 0:
-            raise ValueError(f"n_columns can't be negative, and is {self.n_columns}")
 
     def request(self, scratch: Path | None = None) -> Request:
+        are_names = self.obsm is not None and not isinstance(self.obsm, Mapping)
         return Request(
-            matrix=self.matrix,
-            obsm=None if isinstance(self.obsm, Mapping) else _names("obsm", self.obsm),
-            modality=self.modality,
-            genome=self.genome,
-            feature_types=_names("feature_types", self.feature_types),
-            transpose=bool(self.transpose),
-            zero_based=None if self.zero_based in (None, "auto") else bool(self.zero_based),
-            n_columns=None if self.n_columns is None else operator.index(self.n_columns),
-            scratch=scratch,
+            self.matrix, checked_names("obsm", self.obsm) if are_names else None, scratch
         )
 
     def annotate(self, source: Source) -> Source:
@@ -118,10 +105,10 @@ def as_folder(source: Any, options: Options) -> Folder | None:
     """The source opened as a store folder, if it is one."""
     if not is_path(source) or as_path(source).is_file():
         return None
-    kind, path = formats.identify(as_path(source))
-    if kind is not formats.STORE:
+    reader, path = formats.identify(as_path(source))
+    if reader is not formats.STORE:
         return None
-    _check_request(options.request(), [(kind, path)])
+    formats.check_request([(reader, path)], options.request(), options.for_readers)
     return Folder.open(path)
 
 
@@ -134,80 +121,38 @@ def is_packed(source: Any, folder: Folder | None) -> bool:
 def open_source(source: Any, options: Options, scratch: Path | None = None) -> Source:
     request, paths = options.request(scratch), paths_of(source)
     columns = options.columns
-    if not paths:
-        opened = _in_memory(source, request)
+    found = [formats.identify(path, scratch) for path in paths]
+    if not found:
+        formats.refuse_options([*options.for_readers], f"the {type(source).__name__}")
+        opened = memory.read(source, request)
     elif is_path(source):
-        opened = _files(paths, request)[0]
+        opened = formats.read_files(found, request, options.for_readers)[0]
     else:
-        sources = _files(paths, request)
+        sources = formats.read_files(found, request, options.for_readers)
         require_rows(*sources)
         if options.join is None and options.var is None and _are_names(columns):
             # The names say how to align the files, whatever other columns they have.
-            sources, columns = [selected(s, columns, options.missing) for s in sources], None
+            sources, columns = [_selected(s, columns, options.missing) for s in sources], None
         opened = joined(sources, options.join)
     require_rows(opened)
     opened = options.annotate(opened)
-    return opened if columns is None else selected(opened, columns, options.missing)
+    return opened if columns is None else _selected(opened, columns, options.missing)
 
 
-def _files(paths: list[Path], request: Request) -> list[Source]:
-    found = [formats.identify(path, request.scratch) for path in paths]
-    _check_request(request, found)
-    together = [path for kind, path in found if kind is formats.SVMLIGHT]
-    surveyed = iter(svmlight.read_all(together, request) if together else ())
-    return [
-        next(surveyed) if kind is formats.SVMLIGHT else kind.read(path, request)
-        for kind, path in found
-    ]
-
-
-def _check_request(request: Request, found: list[tuple[formats.Format, Path]]) -> None:
-    _check_applies(request, frozenset().union(*(kind.takes for kind, _ in found)), str(found[0][1]))
-    for kind, path in found:
-        with blaming(path):
-            if "matrix" not in kind.takes:
-                choose("matrix", request.matrix, ["X"])
-            if "obsm" not in kind.takes:
-                choose_obsm(request.obsm, {})
-
-
-def _check_applies(request: Request, takes: frozenset[str], name: str) -> None:
-    """Refuse an argument that would be ignored."""
-    for field in fields(Request):
-        is_given = getattr(request, field.name) is not field.default
-        if is_given and field.name in _MEANT_FOR and field.name not in takes:
-            raise ValueError(
-                f"{field.name}= is for {_MEANT_FOR[field.name]}, and {name} is not one"
-            )
-
-
-def _in_memory(source: Any, request: Request) -> Source:
-    _check_applies(request, frozenset(), f"the {type(source).__name__}")
-    if memory.is_anndata(source):
-        return memory.read_anndata(source, request)
-    if not isinstance(source, CSRStore):
-        return memory.read(source, request)
-    matrix = source._matrix
-    matrix.require_sparse("Saving or loading a view")
-
-    def blocks() -> Iterator[Csr]:
-        for block in matrix.sparse_blocks("Saving or loading a view"):
-            yield Csr(block.indptr.cpu(), block.indices.cpu(), block.data.cpu(), block.n_columns)
-
-    with blaming("the CSRStore"):
-        choose("matrix", request.matrix, ["X"])
-        obsm = choose_obsm(request.obsm, source.obsm)
-    tables = Table("obs", source.obs.copy()), Table("var", source.var.copy())
-    return Source("the CSRStore", source.shape, blocks, source.nnz, *tables, obsm)
-
-
-def _names(argument: str, given: Any) -> tuple[str, ...] | None:
-    if given is None:
-        return None
-    names = tuple(given) if np.iterable(given) and not isinstance(given, str) else (given,)
-    if not all(isinstance(name, str) for name in names):
-        raise TypeError(f"{argument} must be a name or a list of names, not {type(given).__name__}")
-    return names
+def _selected(source: Source, columns: Any, missing: str) -> Source:
+    """The source with the columns that a user gave by name, number or mask."""
+    names = source.var.frame.index
+    try:
+        chosen = resolve_columns(columns, names, missing)
+    except KeyError:
+        absent = [n for n in ([columns] if isinstance(columns, str) else columns) if n not in names]
+        raise KeyError(
+            f"{source.name}: no columns named {listing(absent)}. Available: {listing(names)}. "
+            f"{argument('missing', 'zero')} puts empty columns in their place."
+        ) from None
+    except (IndexError, ValueError) as error:
+        raise type(error)(f"{source.name}: {error}") from None
+    return with_columns(source, *chosen)
 
 
 def _are_names(columns: Any) -> bool:

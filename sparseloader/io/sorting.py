@@ -17,7 +17,8 @@ import scipy.sparse as sp
 
 from ..errors import FormatError
 from ..kernels.csr import Csr
-from ..store.layouts.canonical import canonical, checked_indices, narrowed
+from ..store.layouts.canonical import canonical, checked_indices
+from ..store.layouts.value_types import narrowed
 
 #: Row numbers, column numbers and values, of one length and not yet checked.
 Entries = tuple[np.ndarray, np.ndarray, np.ndarray]

@@ -1,20 +1,23 @@
-"""What every reader gives, what it may be asked, and how its failures are reported."""
+"""A matrix that is yet to be read, what may be asked of it, and how its faults are reported."""
 
 from __future__ import annotations
 
 import errno
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 
-from ..errors import FormatError, listing
+from .. import kernels
+from ..errors import CapacityError, FormatError, listing, naming
 from ..kernels.csr import Csr
-from ..store.annotations import Table
+from ..store.annotations import Table, take_with_gaps
 from ..store.devices import require
 
 # These say something about the machine, and nothing about the file's content.
@@ -29,21 +32,15 @@ class ChoiceError(FormatError, KeyError):
 
 
 class ClaimError(FormatError, MemoryError):
-    """A size that memory can't hold, and that nothing but a header vouches for."""
+    """A size that memory can't hold, and that only a file's header claims."""
 
 
 @dataclass(frozen=True)
 class Request:
-    """Which part of a file to read, and how. The fields are `load`'s arguments."""
+    """What any reader may be asked. A format's own options reach its reader as keywords."""
 
     matrix: str = "X"
     obsm: tuple[str, ...] | None = None
-    modality: str | None = None
-    genome: str | None = None
-    feature_types: tuple[str, ...] | None = None
-    transpose: bool = False
-    zero_based: bool | None = None
-    n_columns: int | None = None
     #: Where entries that don't come in row order are sorted; by default the temporary folder.
     scratch: Path | None = None
 
@@ -66,27 +63,49 @@ class Source:
 
 @dataclass(frozen=True)
 class Part:
-    """One matrix of a file: the `Request` fields that choose it, and how it is kept."""
+    """One matrix of a file: the arguments of `load` that choose it, and how it is kept."""
 
     choice: dict[str, Any]
     stored_as: str
     dtype: str | None = None
     obsm: tuple[str, ...] = ()
-    #: How many entries its header claims, where `Source.stored` can't vouch for that.
+    #: How many entries its header claims, where `Source.stored` doesn't give that.
     claimed: int | None = None
 
 
-def numbered(name: str, shape: tuple[int, int], blocks: Any, stored: int | None) -> Source:
+def unannotated(name: str, shape: tuple[int, int], blocks: Any, stored: int | None) -> Source:
     """The source of a matrix with no annotations."""
     tables = Table.of("obs", None, shape[0]), Table.of("var", None, shape[1])
     return Source(name, shape, blocks, stored, *tables)
+
+
+def with_columns(source: Source, numbers: np.ndarray, names: pd.Index | None = None) -> Source:
+    """The source whose column `k` is ``numbers[k]``; -1, which needs `names`, is an empty one."""
+    var = source.var.frame
+    names = var.index[numbers] if names is None else names
+    if np.array_equal(numbers, np.arange(source.shape[1])):
+        return replace(source, var=Table("var", var.set_axis(names)))
+    chosen, read = torch.from_numpy(numbers.astype(np.int64)), source.blocks
+
+    def blocks() -> Iterator[Csr]:
+        backend = kernels.backend_for(torch.device("cpu"))
+        return (backend.select_columns(block, chosen) for block in read())
+
+    keeps_all = np.array_equal(np.sort(numbers[numbers >= 0]), np.arange(source.shape[1]))
+    return replace(
+        source,
+        shape=(source.shape[0], len(numbers)),
+        blocks=blocks,
+        stored=source.stored if keeps_all else None,
+        var=Table("var", take_with_gaps(var, numbers, names)),
+    )
 
 
 def require_claim(n_bytes: int, claim: str) -> None:
     """Refuse a header's `claim` that the file's content doesn't back, unless it fits the host."""
     try:
         require(n_bytes, torch.device("cpu"), f"{claim}, which", "Is its shape stated correctly?")
-    except MemoryError as error:
+    except CapacityError as error:
         raise ClaimError(str(error)) from None
 
 
@@ -94,8 +113,8 @@ def require_rows(*sources: Source) -> None:
     """Refuse more rows than the host can index. Empty rows take no room in some formats."""
     for source in sources:
         if source.shape[0] > (source.stored or 0):
-            claim = f"{source.name}: it claims {source.shape[0]:,} rows"
-            require_claim(_BYTES_A_ROW * source.shape[0], claim)
+            with naming(source.name):
+                require_claim(_BYTES_A_ROW * source.shape[0], f"it claims {source.shape[0]:,} rows")
     n_rows = sum(source.shape[0] for source in sources)
     what = f"{sources[0].name}: indexing {n_rows:,} rows"
     require(_BYTES_A_ROW * n_rows, torch.device("cpu"), what, "Use a machine with more memory.")
@@ -115,18 +134,28 @@ def choose_obsm(wanted: Sequence[str] | None, arrays: Mapping[str, Any]) -> dict
 
 
 @contextmanager
-def blaming(name: object) -> Iterator[None]:
-    """Name the file in a `FormatError`, and make one of whatever a parser raises."""
+def blaming(name: object, *parsers: str) -> Iterator[None]:
+    """Name the file in a `FormatError`, and make one of what the modules `parsers` raise.
+
+    Parsers and codecs have no common exception, so theirs are told by where they were raised.
+    """
     try:
-        yield
-    except FormatError as error:
-        if error.source is None and not str(error).startswith(f"{name}: "):
-            error.source = str(name)
-        raise
+        with naming(name):
+            yield
     except (MemoryError, ImportError, Warning):
         raise
-    except Exception as error:  # parsers and codecs have no common exception
-        if isinstance(error, OSError) and error.errno in _SYSTEM_ERRORS:
+    except Exception as error:
+        is_system = isinstance(error, OSError) and error.errno in _SYSTEM_ERRORS
+        if is_system or not _raised_within(parsers, error):
             raise
         cause = f"{type(error).__name__}: {error}"
-        raise FormatError(f"{name}: it is damaged or malformed ({cause})") from error
+        raise FormatError(f"it is damaged or malformed ({cause})", source=name) from error
+
+
+def _raised_within(modules: tuple[str, ...], error: Exception) -> bool:
+    """Whether one of `modules` was running, and had not called back into this package."""
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith(("sparseloader.", *modules)):
+            return not module.startswith("sparseloader.")
+    return False

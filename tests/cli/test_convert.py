@@ -7,7 +7,7 @@ import pytest
 
 import sparseloader as sl
 from sparseloader.cli import main
-from sparseloader.io.comparing import compare_sampled_rows
+from sparseloader.io.convert import compare_sampled_rows
 from sparseloader.io.opening import Options, open_source
 from tests.io.files import assert_holds, write_h5ad
 from tests.matrices import counts
@@ -66,3 +66,16 @@ def test_the_script_loads_and_compares(tmp_path, device):
 def test_the_comparison_can_fail(device):
     with pytest.raises(sl.FormatError, match="row 0 differs"):
         compare_sampled_rows(sl.load(2 * X, device=device), open_source(X, Options()))
+
+
+def test_errors_name_flags_and_leave_the_names_of_files_alone(tmp_path):
+    source, out = write_h5ad(tmp_path / "genome=.h5ad", X), tmp_path / "out"
+    assert run(source, out, "--n-columns", 3) == (
+        f"error: --n-columns is for svmlight files, and {source} is not one"
+    )
+    assert run(source, out, "--matrix", "raw").startswith(f"error: {source}: there is no matrix")
+    message = run(source, out, "--columns", "gene1,new")
+    assert message.startswith(f"error: {source}: no columns named 'new'.")
+    assert "--missing zero" in message
+    with pytest.raises(KeyError, match="missing='zero'"):
+        sl.load(source, columns=["gene1", "new"])

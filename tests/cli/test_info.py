@@ -84,3 +84,19 @@ def test_names_stay_text(info, tmp_path):
     printed = info(sl.convert(X, tmp_path / "\x1b[31m", obs=obs))
     assert r"'[/bold][red]x', '\x1b[2J\nfake'" in printed
     assert "\x1b" not in printed
+
+
+def verify(path):
+    with pytest.raises(SystemExit) as exited:
+        main(["verify", str(path)])
+    return exited.value.code
+
+
+def test_verify_names_the_damaged_file(tmp_path, capsys):
+    folder = sl.convert(counts(), tmp_path / "a", obs={"n": range(60)})
+    assert verify(folder) == 0
+    assert "OK" in capsys.readouterr().out
+    whole = (folder / "obs.parquet").read_bytes()
+    (folder / "obs.parquet").write_bytes(whole[:50] + bytes([whole[50] ^ 1]) + whole[51:])
+    assert "obs.parquet is damaged" in verify(folder)
+    assert "not a store folder" in verify(folder / "data.npy")

@@ -62,7 +62,7 @@ def test_plug_in_filters(name, tmp_path):
 def test_a_gzipped_file_needs_only_h5py(tmp_path):
     path = write_h5ad(tmp_path / "a.h5ad", X, chunks=(2000,), maxshape=(None,), compression="gzip")
     script = (
-        "import sys; sys.modules.update(anndata=None, hdf5plugin=None, deflate=None);"
+        "import sys; sys.modules.update(anndata=None, hdf5plugin=None);"
         "import sparseloader as sl; sl.convert(*sys.argv[1:])"
     )
     subprocess.run([sys.executable, "-c", script, path, tmp_path / "out"], check=True)
@@ -476,3 +476,33 @@ def test_an_obsm_frame_may_have_any_column_names(path):
         write_frame(file, "obsm/frame", list(map(str, range(60))), indptr=np.ones(60))
         file["obsm/frame"].attrs["encoding-type"] = "dataframe"
     np.testing.assert_array_equal(sl.load(path, obsm="frame").obsm["frame"], np.ones((60, 1)))
+
+
+def test_a_renamed_private_name_of_zarr_costs_only_the_check_for_lost_chunks(tmp_path, monkeypatch):
+    write_zarr(tmp_path / "a", X, chunks=(32,))
+    monkeypatch.setitem(sys.modules, "zarr.core.sync", None)
+    with pytest.warns(UserWarning, match="this version of zarr"):
+        assert_holds(sl.load(tmp_path / "a"), X)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "cause"),
+    [
+        ({"X/indptr": h5py.Empty("i4")}, "empty value"),
+        ({"obsm/a": h5py.Empty("f4")}, "has shape None"),
+        ({"X": None, "mod": np.ones((2, 2))}, "array where a group belongs"),
+        ({"obs/n": np.zeros(60, int), "obs/__categories": np.ones((2, 2))}, "where a group"),
+        ({"obs/n/values": [b"a"] * 60, "obs/n/levels": [b"a"]}, "whole numbers"),
+        ({"obs/n/values": [b"a"] * 60, "obs/n/mask": np.ones((60, 2))}, "its mask"),
+        ({"obs/n/values": np.ones(60, "c8"), "obs/n/mask": np.ones(60)}, "malformed"),
+    ],
+)
+def test_a_node_of_the_wrong_kind(nodes, cause, path):
+    with h5py.File(path, "r+") as file:
+        del file["obs"].attrs["column-order"]
+        for name, values in nodes.items():
+            file.pop(name, None)
+            if values is not None:
+                file[name] = values
+    with pytest.raises(sl.FormatError, match=f"{path.name}: .*{cause}"):
+        sl.load(path, obsm="a" if "obsm/a" in nodes else None)

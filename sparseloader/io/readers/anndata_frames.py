@@ -15,7 +15,7 @@ import pandas as pd
 
 from ...errors import FormatError, listing
 from ...store.layouts.canonical import integers
-from . import nodes, zarr_chunks
+from . import nodes, zarr_tree
 
 _PER_ROW = ("codes", "values", "mask")
 _NULLABLE = {"b": pd.arrays.BooleanArray, "f": pd.arrays.FloatingArray}
@@ -43,7 +43,7 @@ def read_frame(
     order = nodes.attribute(node, "column-order")
     if order is None:
         order = [key for key in node if key not in (index_key, "__categories")]
-    names = [order] if isinstance(order, str) else list(order)
+    names = order if isinstance(order, list) else [str(order)]
     names = [name for name in names if name != "" or len(names) > 1]  # R's way to write none
     index = None
     if index_key is not None:
@@ -66,7 +66,7 @@ def read_frame(
 def _names(group: Any, key: str) -> Any:
     """An index, or a list of categories."""
     names, node = _column(group, key, gaps=False), group[key]
-    zarr_chunks.check_names(node.get("values") if nodes.is_group(node) else node)
+    zarr_tree.check_names(node.get("values") if nodes.is_group(node) else node)
     return names
 
 
@@ -94,7 +94,7 @@ def _group_column(node: Any, gaps: bool) -> Any:
         codes, categories = nodes.values(node["codes"], gaps=gaps), _names(node, "categories")
         return _categorical(node.name, codes, categories, nodes.scalar(node, "ordered"))
     if "values" in node and "levels" in node:  # SeuratDisk's factors, which count from 1
-        codes = nodes.values(node["values"]).astype(np.int64) - 1
+        codes = integers(nodes.values(node["values"]), repr(node.name)).astype(np.int64) - 1
         return _categorical(node.name, codes, nodes.values(node["levels"]), False)
     if "values" in node and "mask" in node:
         return _nullable(node, gaps)
@@ -111,13 +111,17 @@ def _array_column(frame: Any, name: str, node: Any, gaps: bool) -> Any:
     link = node.attrs.get("categories")
     if link is not None:
         labels = frame[nodes.text(link)] if isinstance(link, str | bytes) else frame.file[link]
-    elif "__categories" in frame and name in frame["__categories"] and array.dtype.kind in "iu":
+    elif (
+        "__categories" in frame
+        and name in nodes.as_group(frame["__categories"])
+        and array.dtype.kind in "iu"
+    ):
         labels = frame["__categories"][name]  # R writers leave the link out
         if array.size and array.max() == labels.shape[0] and not (array == 0).any():
             array = array.astype(np.int64) - 1  # and some count from 1
     else:
         return _as_in_r(array, node.dtype, node)
-    zarr_chunks.check_names(labels)
+    zarr_tree.check_names(labels)
     return _categorical(name, array, nodes.values(labels), nodes.scalar(labels, "ordered"))
 
 
@@ -158,6 +162,8 @@ def _categorical(name: str, codes: np.ndarray, labels: Any, ordered: Any) -> pd.
 
 def _nullable(node: Any, gaps: bool) -> Any:
     values, mask = (nodes.values(node[name], gaps=gaps) for name in ("values", "mask"))
+    if mask.shape != values.shape:
+        raise FormatError(f"{node.name!r} has shape {values.shape}, and its mask {mask.shape}")
     mask = mask.astype(bool)
     if nodes.scalar(node, "encoding-type") == "nullable-boolean":
         values = values.astype(bool)

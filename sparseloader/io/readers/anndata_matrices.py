@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...errors import FormatError, listing
+from ...errors import FormatError, argument, listing
 from ...store.layouts.canonical import checked_shape
 from ..arrays import Compressed, Dense, Stored
 from ..source import choose
-from . import nodes, zarr_chunks
+from . import nodes, zarr_tree
 
 
 def matrix_paths(root: Any) -> dict[str, str]:
@@ -42,7 +42,7 @@ def _holds_matrix(root: Any, path: str) -> bool:
 
 def choose_matrix(wanted: str, available: list[str]) -> None:
     if wanted == "X" and "X" not in available:
-        remedy = f"Choose one with matrix=: {listing(available, 50)}"
+        remedy = f"Choose one with {argument('matrix')}: {listing(available, 50)}"
         raise FormatError(
             f"it has no matrix X. {remedy if available else 'Nor has it raw or layers.'}"
         )
@@ -77,5 +77,5 @@ def stored_matrix(node: Any, shape: tuple[int, int] | None = None) -> Stored:
             raise FormatError(f"{node.name!r} is square and doesn't say whether it is CSR or CSC")
         layout = "csc" if indptr.shape == (shape[1] + 1,) else "csr"
     matrix = Compressed(layout[:3], shape, indptr, indices, data)
-    zarr_chunks.check_matrix(matrix)
+    zarr_tree.check_matrix(matrix)
     return matrix

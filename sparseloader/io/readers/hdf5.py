@@ -7,7 +7,7 @@ is faster on one thread, and lets the others work too.
 from __future__ import annotations
 
 import math
-import re
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import product
@@ -17,7 +17,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ...errors import FormatError
-from ..compression import inflated
 from ..source import blaming
 
 if TYPE_CHECKING:
@@ -28,19 +27,19 @@ SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _MIN_DIRECT_BYTES = 1 << 12
 
 
-def recognises(path: Path) -> bool:
-    """Whether the signature is at the start, or after a user block of 512 bytes, 1024 and so on."""
+def superblock(path: Path) -> bytes:
+    """The start of a file's superblock, which a user block may precede. Empty if it isn't HDF5."""
     with open(path, "rb") as file:
         for start in (0, *(1 << power for power in range(9, 31))):
             file.seek(start)
-            if file.read(len(SIGNATURE)) == SIGNATURE:
-                return True
-    return False
+            if (block := file.read(128)).startswith(SIGNATURE):
+                return block
+    return b""
 
 
 @contextmanager
 def opened(path: Path) -> Iterator[h5py.File]:
-    with blaming(path), _open(path) as file:
+    with blaming(path, "h5py"), _open(path) as file:
         yield file
 
 
@@ -48,20 +47,23 @@ def _open(path: Path) -> h5py.File:
     import h5py
 
     try:
-        try:
-            return h5py.File(path, "r")
-        except OSError as error:
-            if "lock" not in str(error).replace("sblock", ""):  # "sblock" is the superblock
-                raise
-            return h5py.File(path, "r", locking=False)  # some file systems have no locks
-    except OSError as error:
-        sizes = re.search(r"truncated file: eof = (\d+).*stored_eof = (\d+)", str(error))
-        if sizes is None:
-            raise
+        return h5py.File(path, "r")
+    except OSError:
+        _check_size(path)
+    return h5py.File(path, "r", locking=False)  # some file systems have no locks
+
+
+def _check_size(path: Path) -> None:
+    """Refuse a file that ends before the third address in its superblock, which is its end."""
+    block = superblock(path).ljust(128, b"\0")
+    version = block[8]
+    width, first = (block[13], 24 + 4 * version) if version < 2 else (block[9], 12)
+    stated = int.from_bytes(block[first + 2 * width : first + 3 * width], "little")
+    if version <= 3 and width in (2, 4, 8) and (size := os.path.getsize(path)) < stated:
         raise FormatError(
-            f"the file is truncated: it has {int(sizes[1]):,} of its {int(sizes[2]):,} bytes. "
+            f"the file is truncated: it has {size:,} of its {stated:,} bytes. "
             "Download or copy it again."
-        ) from error
+        )
 
 
 def readable(dataset: h5py.Dataset, *, gaps: bool = False) -> Any:
@@ -148,8 +150,8 @@ class _Inflated:
                 where = zip(corner, inside, strict=True)
                 out[target] = self._dataset[tuple(slice(c + i.start, c + i.stop) for c, i in where)]
                 continue
-            content = inflated(raw, self._chunk_bytes)
-            if content is None:
+            content = _inflated(raw, self._chunk_bytes)
+            if len(content) != self._chunk_bytes:
                 raise FormatError(
                     f"the compressed chunk of {self._dataset.name!r} at {corner} is damaged. "
                     "Download or copy the file again."
@@ -161,6 +163,16 @@ class _Inflated:
                     chunk[at :: len(planes)] = plane
             out[target] = chunk.view(self.dtype).reshape(self.chunks)[inside]
         return out
+
+
+def _inflated(stream: bytes, most: int) -> Any:
+    """The content of a zlib stream; nothing if it is damaged."""
+    import deflate
+
+    try:
+        return deflate.zlib_decompress(stream, most)
+    except deflate.DeflateError:
+        return b""
 
 
 def _overlaps(start: int, stop: int, side: int) -> list[tuple[int, slice, slice]]:

@@ -18,14 +18,13 @@ from typing import IO, Any
 import numpy as np
 import scipy.io
 
-from ...errors import FormatError
+from ...errors import FormatError, naming
 from ...kernels.csr import Csr
 from ...store.layouts.canonical import checked_shape
 from ..arrays import Dense
-from ..compression import MAX_DEFLATE_RATIO
 from ..sorting import Entries, sorted_blocks
-from ..source import Part, Request, Source, blaming, numbered
-from . import text
+from ..source import Part, Request, Source, unannotated
+from . import Option, Probe, Reader, text
 
 _FIELDS = {
     "real": "real",
@@ -53,37 +52,41 @@ class Header:
     first_line: int
 
 
-def recognises(head: str) -> bool:
+def recognises(probe: Probe) -> bool:
+    return probe.container == "plain" and _has_banner(probe.head)
+
+
+def _has_banner(head: str) -> bool:
     return head.lstrip().lower().startswith(("%%matrixmarket", "%matrixmarket"))
 
 
-def read(path: Path, request: Request) -> Source:
+def read(path: Path, request: Request, transpose: bool = False) -> Source:
     with text.opened(path) as file:
         header = _header(file)
         with open(path, "rb") as raw:
-            ratio = {b"\x1f\x8b": MAX_DEFLATE_RATIO, b"%%": 1}.get(raw.read(2), np.inf)
+            ratio = {b"\x1f\x8b": text.MAX_DEFLATE_RATIO, b"%%": 1}.get(raw.read(2), np.inf)
             size = raw.seek(0, io.SEEK_END)
         if 2 * header.n_entries > size * ratio:
             raise FormatError(
                 f"its header claims {header.n_entries:,} entries, more than {size:,} bytes can "
                 "hold. It may have been cut short."
             )
-        shape = checked_shape(header.shape[::-1] if request.transpose else header.shape)
+        shape = checked_shape(header.shape[::-1] if transpose else header.shape)
 
     def blocks() -> Iterator[Csr]:
-        with blaming(path):
+        with naming(path):
             if header.layout == "array":
                 dense = _dense(path, header)
-                yield from Dense(shape, dense.T if request.transpose else dense).blocks(None)
+                yield from Dense(shape, dense.T if transpose else dense).blocks(None)
                 return
             pieces = _entries(path, header, request.scratch)
-            if request.transpose:
+            if transpose:
                 pieces = ((columns, rows, data) for rows, columns, data in pieces)
             yield from sorted_blocks(pieces, shape, request.scratch)
 
     is_exact = header.layout == "coordinate" and header.symmetry == "general" and ratio == 1
     # A compressed file's claim can't be checked before it is read, so nothing is sized by it.
-    return numbered(str(path), shape, blocks, header.n_entries if is_exact else None)
+    return unannotated(str(path), shape, blocks, header.n_entries if is_exact else None)
 
 
 def parts(path: Path) -> list[Part]:
@@ -93,11 +96,15 @@ def parts(path: Path) -> list[Part]:
     return [Part({}, stored_as, header.field, claimed=header.n_entries)]
 
 
+_TRANSPOSE = Option("transpose", "Matrix Market files", lambda value: bool(value) or None)
+READER = Reader("Matrix Market", recognises, read, parts, (_TRANSPOSE,))
+
+
 def _header(file: IO[str]) -> Header:
     lines = ((number, line.strip()) for number, line in enumerate(iter(file.readline, ""), 1))
     banner = next((line for _, line in lines if line), "")
     words = banner.lower().split()
-    if len(words) < 5 or not recognises(banner) or words[1] != "matrix":
+    if len(words) < 5 or not _has_banner(banner) or words[1] != "matrix":
         raise FormatError(f"{banner[:80]!r} is not the first line of a Matrix Market matrix")
     layout, field, symmetry = words[2:5]
     if layout not in ("coordinate", "array") or field not in _FIELDS or symmetry not in _SYMMETRIES:
@@ -228,9 +235,21 @@ def _parse(header: Header, first_line: int, body: bytes, sizes: str) -> Any:
     field = header.field
     if field.endswith("integer") and body.translate(None, b"0123456789 \t\n-"):
         field = "real"  # R writes 100000 as 1e+05, even under "integer"
-    head = f"%%MatrixMarket matrix {header.layout} {field} {header.symmetry}\n{sizes}\n"
+
+    def parse(lines: bytes, symmetry: str, sizes: str) -> Any:
+        head = f"%%MatrixMarket matrix {header.layout} {field} {symmetry}\n{sizes}\n"
+        return scipy.io.mmread(io.BytesIO(head.encode() + lines), **_AS_ARRAY)
+
+    def parse_some(lines: bytes) -> None:
+        if count := sum(bool(line.strip()) for line in lines.splitlines()):
+            sizes = f"{count} 1" if header.layout == "array" else f"{n_rows} {n_columns} {count}"
+            parse(lines, "general", sizes)
+
+    n_rows, n_columns = header.shape
     try:
-        return scipy.io.mmread(io.BytesIO(head.encode() + body), **_AS_ARRAY)
-    except (ValueError, OverflowError) as error:
-        cause = re.sub(r"^Line (\d+)", lambda m: f"line {int(m[1]) - 3 + first_line:,}", str(error))
-        raise FormatError(cause) from error
+        return parse(body, header.symmetry, sizes)
+    except (ValueError, OverflowError) as error:  # the form of each line has been checked
+        raise FormatError(
+            f"{text.refused_line(parse_some, body, first_line)} has an index out of bounds for "
+            f"{n_rows:,} x {n_columns:,}, counting from 1, or a value out of range for {field!r}"
+        ) from error

@@ -1,4 +1,4 @@
-"""Matrices that are already in memory: scipy, cupyx, numpy, torch and AnnData.
+"""Matrices that are already in memory: scipy, cupyx, numpy, torch, AnnData and stores.
 
 Only their arrays are used, never their own conversions: those trust the indices, and some sort
 them in place.
@@ -18,14 +18,15 @@ import scipy.sparse as sp
 import torch
 from torch import Tensor
 
-from ...errors import FormatError
+from ...errors import FormatError, naming
 from ...kernels.csr import Csr
 from ...store.annotations import Table
 from ...store.devices import require
-from ...store.layouts.canonical import checked_indices, checked_indptr, checked_shape
+from ...store.layouts.canonical import checked_indices, checked_indptr, checked_shape, integers
 from ...store.layouts.interface import host_offsets
+from ...store.store import CSRStore
 from ..arrays import Compressed, Coordinates, Dense, Stored
-from ..source import Request, Source, blaming, choose, choose_obsm, numbered
+from ..source import Request, Source, blaming, choose, choose_obsm, unannotated
 from .anndata_matrices import choose_matrix, stored_matrix
 
 
@@ -51,25 +52,40 @@ class _OnHost:
         return part.cpu().numpy(force=True)
 
 
-def is_anndata(source: Any) -> bool:
-    anndata = sys.modules.get("anndata")  # whoever holds an AnnData has imported it
-    return anndata is not None and isinstance(source, anndata.AnnData)
-
-
 def read(matrix: Any, request: Request) -> Source:
+    anndata = sys.modules.get("anndata")  # whoever holds an AnnData has imported it
+    if anndata is not None and isinstance(matrix, anndata.AnnData):
+        return _read_anndata(matrix, request)
+    if isinstance(matrix, CSRStore):
+        return _read_store(matrix, request)
     name = f"the {type(matrix).__name__}"
     source = _source(name, matrix, request)
-    with blaming(name):
+    with naming(name):
         choose("matrix", request.matrix, ["X"])
         choose_obsm(request.obsm, {})
     return source
 
 
-def read_anndata(adata: Any, request: Request) -> Source:
+def _read_store(source: CSRStore, request: Request) -> Source:
+    matrix = source._matrix
+    matrix.require_sparse("Saving or loading a view")
+
+    def blocks() -> Iterator[Csr]:
+        for block in matrix.sparse_blocks("Saving or loading a view"):
+            yield Csr(block.indptr.cpu(), block.indices.cpu(), block.data.cpu(), block.n_columns)
+
+    with naming("the CSRStore"):
+        choose("matrix", request.matrix, ["X"])
+        obsm = choose_obsm(request.obsm, source.obsm)
+    tables = Table("obs", source.obs.copy()), Table("var", source.var.copy())
+    return Source("the CSRStore", source.shape, blocks, source.nnz, *tables, obsm)
+
+
+def _read_anndata(adata: Any, request: Request) -> Source:
     layers = [name for name in adata.layers if name is not None]
     has_x = "X" in adata.file if adata.isbacked else adata.X is not None
     available = ["X"] * has_x + ["raw"] * (adata.raw is not None) + [f"layers/{n}" for n in layers]
-    with blaming("the AnnData"):
+    with naming("the AnnData"):
         choose_matrix(request.matrix, available)
         arrays = choose_obsm(request.obsm or (), adata.obsm)
     owner = adata.raw if request.matrix == "raw" else adata
@@ -83,7 +99,9 @@ def read_anndata(adata: Any, request: Request) -> Source:
     )
 
 
-def per_row_arrays(arrays: Mapping[str, Any], n_rows: int) -> dict[str, np.ndarray]:
+def per_row_arrays(
+    arrays: Mapping[str, Any], n_rows: int, error: type[ValueError] = ValueError
+) -> dict[str, np.ndarray]:
     """Dense numpy copies of `obsm` arrays of any kind."""
     copies = {}
     for name, array in arrays.items():
@@ -97,9 +115,9 @@ def per_row_arrays(arrays: Mapping[str, Any], n_rows: int) -> dict[str, np.ndarr
             array = frame_values(array)
         copy = np.array(array.get() if _is_cupy(array) else array, order="C")
         if copy.dtype.kind not in "biuf":
-            raise ValueError(f"obsm[{name!r}] must hold numbers, not {copy.dtype} values")
+            raise error(f"obsm[{name!r}] must hold numbers, not {copy.dtype} values")
         if copy.shape[:1] != (n_rows,):
-            raise ValueError(f"obsm[{name!r}] has shape {copy.shape}, for {n_rows:,} rows")
+            raise error(f"obsm[{name!r}] has shape {copy.shape}, for {n_rows:,} rows")
         copies[name] = copy.astype(copy.dtype.newbyteorder("="), copy=False)
     return copies
 
@@ -132,14 +150,14 @@ def _source(name: str, matrix: Any, request: Request) -> Source:
             "a source is a path, a list of paths, an AnnData, a scipy or cupyx sparse matrix, "
             f"a numpy array or a torch tensor, not {type(matrix).__name__}"
         )
-    with blaming(name):
+    with blaming(name, "h5py", "zarr"):
         stored = _stored(matrix)
 
     def blocks() -> Iterator[Csr]:
-        with blaming(name):
+        with blaming(name, "h5py", "zarr"):
             yield from stored.blocks(request.scratch)
 
-    return numbered(name, stored.shape, blocks, stored.stored)
+    return unannotated(name, stored.shape, blocks, stored.stored)
 
 
 def _is_cupy(matrix: Any) -> bool:
@@ -185,17 +203,26 @@ def from_arrays(layout: str, shape: tuple[int, int], array: Any) -> Stored:
     if layout == "coo":
         return Coordinates(shape, array("row"), array("col"), array("data"))
     if layout == "bsr":
-        return _from_tiles(shape, array("indptr")[:], array("indices")[:], array("data")[:], 0)
+        return _from_tiles(
+            shape, array("indptr")[...], array("indices")[...], array("data")[...], 0
+        )
     if layout == "dia":
-        data = array("data")[:][:, : shape[1]]
+        data, offsets = array("data")[...], integers(array("offsets")[...], "offsets")
+        if data.ndim != 2 or offsets.shape != data.shape[:1]:
+            raise FormatError(
+                f"its diagonals have shape {data.shape}, for {offsets.size:,} offsets"
+            )
+        data = data[:, : shape[1]]
         diagonals, columns = np.nonzero(data)
-        rows = columns - array("offsets")[:].astype(np.int64)[diagonals]
+        rows = columns - offsets.astype(np.int64)[diagonals]
         inside = (rows >= 0) & (rows < shape[0])
         return Coordinates(shape, rows[inside], columns[inside], data[diagonals, columns][inside])
     raise FormatError(f"{layout!r} is not a sparse format of scipy")
 
 
 def _from_torch(tensor: Tensor, shape: tuple[int, int]) -> Stored:
+    if tensor.is_meta:
+        raise FormatError("it is on the meta device, and has no values")
     layout = str(tensor.layout).removeprefix("torch.sparse_")
     if layout in ("csr", "csc", "bsr", "bsc"):
         by_row = layout.endswith("r")
@@ -222,7 +249,7 @@ def _from_tiles(
 ) -> Stored:
     """Block-sparse arrays, compressed along `axis`."""
     if tiles.ndim != 3 or indices.shape != tiles.shape[:1] or 0 in tiles.shape[1:]:
-        raise FormatError(f"it has blocks of shape {tiles.shape} for {len(indices):,} indices")
+        raise FormatError(f"it has blocks of shape {tiles.shape} for {indices.size:,} indices")
     n_major, n_minor = (shape[side] // tiles.shape[1 + side] for side in (axis, 1 - axis))
     if indptr.shape != (n_major + 1,):
         raise FormatError(f"indptr has shape {indptr.shape} instead of ({n_major + 1},)")

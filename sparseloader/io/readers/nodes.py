@@ -24,8 +24,14 @@ def _is_hdf5(node: Any) -> bool:
     return type(node).__module__.startswith("h5py")
 
 
+def as_group(node: Any) -> Any:
+    if not is_group(node):
+        raise FormatError(f"{node.name!r} is an array where a group belongs")
+    return node
+
+
 def child(group: Any, name: str) -> Any:
-    if name not in group:
+    if name not in as_group(group):
         raise FormatError(f"{group.name!r} has no {name!r}")
     return group[name]
 
@@ -66,6 +72,8 @@ def sliceable(node: Any, *, gaps: bool = False) -> Any:
     """An array to slice, if the file holds what its header claims. See `hdf5.readable`."""
     if is_group(node):
         raise FormatError(f"{node.name!r} is a group where an array belongs")
+    if node.shape is None:
+        raise FormatError(f"{node.name!r} is HDF5's empty value where an array belongs")
     if _is_hdf5(node):
         return hdf5.readable(node, gaps=gaps)
     claimed = math.prod(node.shape) * node.dtype.itemsize
@@ -83,7 +91,7 @@ def values(node: Any, *, gaps: bool = False) -> np.ndarray:
     """A whole array, at least 1-D, in native byte order and with strings as `str` objects."""
     array = sliceable(node, gaps=gaps)
     if gaps:
-        n_bytes = math.prod(node.shape or ()) * node.dtype.itemsize
+        n_bytes = math.prod(node.shape) * node.dtype.itemsize
         require_claim(n_bytes, f"{node.name!r} claims shape {node.shape}")
     return decoded(np.atleast_1d(array[:] if array.shape else array[()]))
 

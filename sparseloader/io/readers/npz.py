@@ -6,6 +6,7 @@ import math
 import threading
 import zipfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,10 @@ from ...errors import FormatError
 from ...kernels.csr import Csr
 from ...store.layouts.canonical import checked_shape
 from ..arrays import Stored
-from ..compression import MAX_DEFLATE_RATIO
-from ..source import Part, Request, Source, blaming, numbered
-from . import nodes
+from ..source import Part, Request, Source, blaming, unannotated
+from . import Probe, Reader, nodes
 from .memory import from_arrays
+from .text import MAX_DEFLATE_RATIO
 
 _MAX_RATIO = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: MAX_DEFLATE_RATIO}
 
@@ -55,27 +56,37 @@ class _Member:
         return self._array[key]
 
 
+def recognises(probe: Probe) -> bool:
+    return probe.container == "zip" and "format.npy" in probe.members
+
+
 def read(path: Path, request: Request) -> Source:
-    with blaming(path), zipfile.ZipFile(path) as archive:
-        matrix = _stored(path, archive)[1]
-
     def blocks() -> Iterator[Csr]:
-        with blaming(path), zipfile.ZipFile(path) as archive:
-            yield from _stored(path, archive)[1].blocks(request.scratch)
+        with _opened(path) as (_, matrix):
+            yield from matrix.blocks(request.scratch)
 
-    return numbered(str(path), matrix.shape, blocks, matrix.stored)
+    with _opened(path) as (_, matrix):
+        return unannotated(str(path), matrix.shape, blocks, matrix.stored)
 
 
 def parts(path: Path) -> list[Part]:
-    with blaming(path), zipfile.ZipFile(path) as archive:
-        layout, matrix = _stored(path, archive)
-    return [Part({}, layout, str(matrix.data.dtype))]
+    with _opened(path) as (layout, matrix):
+        return [Part({}, layout, str(matrix.data.dtype))]
 
 
-def _stored(path: Path, archive: zipfile.ZipFile) -> tuple[str, Stored]:
-    member: Any = partial(_Member, path, archive)
-    layout, shape = nodes.text(member("format")[...].item()), checked_shape(member("shape")[...])
-    if layout == "coo" and "coords.npy" in archive.namelist():
-        rows, columns = member("coords")[...]
-        member = {"row": rows, "col": columns, "data": member("data")}.get
-    return layout, from_arrays(layout, shape, member)
+READER = Reader("scipy npz", recognises, read, parts)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[str, Stored]]:
+    parsers = "zipfile", "numpy.lib.format", "numpy.lib._format"
+    with blaming(path, *parsers), zipfile.ZipFile(path) as archive:
+        member: Any = partial(_Member, path, archive)
+        layout = "".join(str(nodes.text(word)) for word in member("format")[...].ravel().tolist())
+        shape = checked_shape(member("shape")[...])
+        if layout == "coo" and "coords.npy" in archive.namelist():
+            coords = member("coords")[...]
+            if coords.shape[:1] != (2,):
+                raise FormatError(f"its coordinates have shape {coords.shape}, for a 2-D matrix")
+            member = {"row": coords[0], "col": coords[1], "data": member("data")}.get
+        yield layout, from_arrays(layout, shape, member)

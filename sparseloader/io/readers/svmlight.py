@@ -7,6 +7,7 @@ any is read, and both are decided once.
 from __future__ import annotations
 
 import io
+import operator
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -17,12 +18,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ...errors import FormatError
+from ...errors import FormatError, naming
 from ...kernels.csr import Csr
 from ...store.annotations import Table
 from ...store.layouts.canonical import canonical, checked_indptr, checked_shape
-from ..source import Part, Request, Source, blaming
-from . import text
+from ..source import Part, Request, Source
+from . import Option, Probe, Reader, text
 
 _LINE = re.compile(r"\s*[-+0-9.,eE]*(\s*(qid|\d+):\S+)*\s*")
 _SUFFIXES = {".svm", ".svmlight", ".libsvm"}
@@ -41,35 +42,38 @@ class _Survey:
     kept: list[Any] | None = field(default_factory=list)
 
 
-def recognises(path: Path, head: str) -> bool:
-    lines = [line.partition("#")[0] for line in head.split("\n")]
+def recognises(probe: Probe) -> bool:
+    if probe.container != "plain":
+        return False
+    lines = [line.partition("#")[0] for line in probe.head.split("\n")]
     first = next((line for line in lines if ":" in line), None)
     if first is not None and _LINE.fullmatch(" ".join(first.split()[:2]).rstrip(":")):
         return True
-    return bool(_SUFFIXES.intersection(map(str.lower, Path(str(path)).suffixes)))
+    return bool(_SUFFIXES.intersection(map(str.lower, Path(str(probe.path)).suffixes)))
 
 
-def parts(path: Path) -> list[Part]:
-    return [Part({}, "csr", "float64")]
+def read(path: Path, request: Request, **options: Any) -> Source:
+    return read_all([path], request, **options)[0]
 
 
-def read(path: Path, request: Request) -> Source:
-    return read_all([path], request)[0]
-
-
-def read_all(paths: Sequence[Path], request: Request) -> list[Source]:
+def read_all(
+    paths: Sequence[Path],
+    request: Request,
+    zero_based: bool | None = None,
+    n_columns: int | None = None,
+) -> list[Source]:
     surveys: list[_Survey] = []
     for path in paths:
         surveys.append(_survey(path, KEPT_NNZ - sum(s.stored for s in surveys)))
     has_zero = any(survey.lowest == 0 for survey in surveys)
-    base = 0 if (has_zero if request.zero_based is None else request.zero_based) else 1
-    width = request.n_columns
+    base = 0 if (has_zero if zero_based is None else zero_based) else 1
+    width = n_columns
     if width is None:
         width = max(0, *(survey.highest + 1 - base for survey in surveys))
     is_single = all(len(labels) == 1 for survey in surveys for labels in survey.labels)
     sources = []
     for survey in surveys:
-        with blaming(survey.path):
+        with naming(survey.path):
             shape = checked_shape((len(survey.labels), width))
             if survey.lowest < base:
                 raise FormatError("it has the index 0, which zero_based=False rules out")
@@ -82,6 +86,31 @@ def read_all(paths: Sequence[Path], request: Request) -> list[Source]:
         blocks = partial(_blocks, survey.path, survey.kept, base, shape)
         sources.append(Source(str(survey.path), shape, blocks, survey.stored, *tables))
     return sources
+
+
+def _checked_base(zero_based: Any) -> bool | None:
+    if zero_based not in ("auto", True, False):
+        raise ValueError(f"zero_based must be True, False or None, not {zero_based!r}")
+    return None if zero_based == "auto" else bool(zero_based)
+
+
+def _checked_width(n_columns: Any) -> int:
+    if operator.index(n_columns) < 0:
+        raise ValueError(f"n_columns can't be negative, and is {n_columns}")
+    return operator.index(n_columns)
+
+
+READER = Reader(
+    "svmlight",
+    recognises,
+    read,
+    parts=lambda path: [Part({}, "csr", "float64")],
+    options=(
+        Option("zero_based", "svmlight files", _checked_base),
+        Option("n_columns", "svmlight files", _checked_width),
+    ),
+    read_all=read_all,
+)
 
 
 def _survey(path: Path, room: int) -> _Survey:
@@ -106,16 +135,17 @@ def _obs(survey: _Survey, is_single: bool) -> pd.DataFrame:
     frame = pd.DataFrame({"label": labels})
     if survey.queries:
         if len(survey.queries) != len(frame):
-            raise FormatError(f"{survey.path}: some of its rows have a qid, and others have none")
+            raise FormatError(
+                "some of its rows have a qid, and others have none", source=survey.path
+            )
         frame["qid"] = np.array(survey.queries, np.int64)
     return frame
 
 
 def _blocks(path: Path, kept: list[Any] | None, base: int, shape: tuple[int, int]) -> Iterator[Csr]:
-    with blaming(path):
-        for rows in (parsed[0] for parsed in _parsed(path)) if kept is None else kept:
-            indptr = checked_indptr(rows.indptr, rows.nnz)
-            yield canonical(indptr, rows.indices - base, rows.data, shape[1])
+    for rows in (parsed[0] for parsed in _parsed(path)) if kept is None else kept:
+        indptr = checked_indptr(rows.indptr, rows.nnz)
+        yield canonical(indptr, rows.indices - base, rows.data, shape[1])
 
 
 def _parsed(path: Path) -> Iterator[tuple[Any, list[tuple[float, ...]], np.ndarray]]:
@@ -126,29 +156,17 @@ def _parsed(path: Path) -> Iterator[tuple[Any, list[tuple[float, ...]], np.ndarr
             f"{path} is an svmlight file, which needs scikit-learn: "
             "pip install 'sparseloader[svmlight]'"
         ) from error
-    parse = partial(load_svmlight_file, zero_based=True, multilabel=True, query_id=True)
+
+    def parse(lines: bytes) -> Any:
+        return load_svmlight_file(
+            io.BytesIO(lines), zero_based=True, multilabel=True, query_id=True
+        )
+
     with text.opened(path) as file:
         for first_line, chunk in text.chunks(file):
             try:
-                parsed = parse(io.BytesIO(chunk))
-            except (ValueError, OverflowError) as error:
-                lines = chunk.splitlines(keepends=True)
-                at = _first_refused(parse, lines)
-                shown = lines[at].strip()[:80].decode()
-                raise FormatError(
-                    f"line {first_line + at:,} ({shown!r}) is malformed: {error}"
-                ) from error
+                parsed = parse(chunk)
+            except (ValueError, OverflowError, IndexError) as error:
+                line = text.refused_line(parse, chunk, first_line)
+                raise FormatError(f"{line} is malformed: {error}") from error
             yield parsed
-
-
-def _first_refused(parse: Any, lines: list[bytes]) -> int:
-    """The parser doesn't say which line it refused, so halve the lines until one is left."""
-    low, high = 0, len(lines)
-    while high - low > 1:
-        middle = (low + high) // 2
-        try:
-            parse(io.BytesIO(b"".join(lines[low:middle])))
-            low = middle
-        except (ValueError, OverflowError):
-            high = middle
-    return low

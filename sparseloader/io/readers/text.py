@@ -7,7 +7,7 @@ import codecs
 import gzip
 import io
 import lzma
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -15,6 +15,8 @@ from typing import IO, Any
 from ...errors import FormatError
 from ..source import blaming
 
+#: No deflated stream inflates by more than this.
+MAX_DEFLATE_RATIO = 1032
 CHUNK_CHARACTERS = 1 << 24
 _DECOMPRESSORS: dict[bytes, Any] = {
     b"\x1f\x8b": gzip.open,
@@ -25,7 +27,7 @@ _DECOMPRESSORS: dict[bytes, Any] = {
 
 @contextmanager
 def decompressed(path: Path) -> Iterator[IO[bytes]]:
-    with blaming(path), open(path, "rb") as raw:
+    with blaming(path, "gzip", "bz2", "lzma", "encodings"), open(path, "rb") as raw:
         magic = raw.peek(8)
         opener = next((f for start, f in _DECOMPRESSORS.items() if magic.startswith(start)), None)
         try:
@@ -51,6 +53,20 @@ def chunks(text: IO[str], line: int = 1) -> Iterator[tuple[int, bytes]]:
         chunk += text.readline()
         yield line, chunk.encode("ascii", "replace") + b"\n"
         line += chunk.count("\n")
+
+
+def refused_line(parse: Callable[[bytes], Any], chunk: bytes, first_line: int) -> str:
+    """The number and text of the first bad line of a chunk, found by halving it."""
+    lines = chunk.splitlines(keepends=True)
+    low, high = 0, len(lines)
+    while high - low > 1:
+        middle = (low + high) // 2
+        try:
+            parse(b"".join(lines[low:middle]))
+            low = middle
+        except (ValueError, OverflowError, IndexError):
+            high = middle
+    return f"line {first_line + low:,} ({lines[low].strip()[:80].decode()!r})"
 
 
 def table(path: Path) -> list[list[str]]:

@@ -1,4 +1,8 @@
-"""Opening a zarr group, version 2 or 3, in a folder or a zip file."""
+"""Opening a zarr group, version 2 or 3, in a folder or a zip file, and noticing its lost chunks.
+
+zarr doesn't write a chunk that holds only the fill value, and reads any absent chunk as that
+value. So an absent chunk is believed only where a writer is likely to have had nothing but zeros.
+"""
 
 from __future__ import annotations
 
@@ -10,12 +14,24 @@ from contextlib import closing, contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import numpy as np
+
+from ...errors import FormatError
+from ...store.layouts.canonical import checked_indptr
+from ..arrays import BLOCK_NNZ, Compressed
 from ..source import blaming
+from . import Probe
 
 MARKERS = ("zarr.json", ".zgroup")
+# Fewer stored zeros than this can fill a chunk by chance: an array's last chunk may be tiny.
+_SUSPECT_ZEROS = 16
 
 
-def root_in(members: Iterable[str]) -> str | None:
+def recognises(probe: Probe) -> bool:
+    return _root_in(probe.members) is not None
+
+
+def _root_in(members: Iterable[str]) -> str | None:
     """Where a zip's group is. Zipping a folder puts it one level down."""
     marked = [PurePosixPath(name) for name in members if PurePosixPath(name).name in MARKERS]
     return "/".join(min(marked, key=lambda path: len(path.parts)).parts[:-1]) if marked else None
@@ -29,13 +45,13 @@ def opened(path: Path) -> Iterator[Any]:
         raise ImportError(
             f"{path} is a zarr store, which needs zarr: pip install 'sparseloader[zarr]'"
         ) from error
-    with blaming(path):
+    with blaming(path, "zarr", "zipfile"):
         store: Any
         if os.path.isdir(path):
             store, root = zarr.storage.LocalStore(path, read_only=True), None
         else:
             with zipfile.ZipFile(path) as archive:
-                root = root_in(archive.namelist())
+                root = _root_in(archive.namelist())
             store = zarr.storage.ZipStore(os.fspath(path), mode="r")
         with closing(store):
             # Consolidated metadata describes all of `uns`, where one odd entry would stop us.
@@ -49,3 +65,93 @@ def quietly() -> Iterator[None]:
         warnings.filterwarnings("ignore", module=r"zarr\b")
         warnings.filterwarnings("ignore", "Object at .* is not recognized")
         yield
+
+
+def check_matrix(matrix: Compressed) -> None:
+    _check_offsets(matrix)
+    offsets = None
+    for start, stop in _absent(matrix.indices):
+        offsets = checked_indptr(matrix.indptr[:], matrix.stored) if offsets is None else offsets
+        first, last = np.searchsorted(offsets, [start, stop], side="right")
+        if (np.diff(offsets[first - 1 : last + 1].clip(start, stop)) > 1).any():
+            raise _lost(matrix.indices, start)  # a line has the index 0 only once
+    for start, stop in _absent(matrix.data):
+        n_values = min(stop, int(matrix.indptr[-1])) - start  # the rest is padding
+        if n_values >= _SUSPECT_ZEROS:
+            raise _lost(
+                matrix.data,
+                start,
+                f" If its {n_values:,} values were all stored zeros, "
+                "which zarr doesn't write, load anndata.read_zarr(path) instead.",
+            )
+        if n_values > 0:
+            warnings.warn(
+                f"{matrix.data.store}/{matrix.data.path}: the chunk at {start:,} is absent, so "
+                f"its {n_values} values are read as zeros, or as its fill value. If that is "
+                "wrong, copy it again.",
+                stacklevel=1,
+            )
+
+
+def check_names(array: Any) -> None:
+    """Row names and categories differ, so several of them are never the fill value."""
+    for start, stop in _absent(array):
+        if stop - start > 1:
+            raise _lost(array, start)
+
+
+def _check_offsets(matrix: Compressed) -> None:
+    """Zeros belong at the start only. If they aren't real, the lines that they bound merge."""
+    n_zeros = 0
+    for start, stop in _absent(matrix.indptr):
+        if matrix.indptr[n_zeros:start].any():
+            raise _lost(matrix.indptr, start)
+        n_zeros = stop
+    if n_zeros:
+        end = matrix.stored if n_zeros == matrix.indptr.shape[0] else int(matrix.indptr[n_zeros])
+        line = matrix.indices[: min(end, BLOCK_NNZ)]
+        if len(np.unique(line)) < len(line) and matrix.data[: len(line)].any():
+            raise _lost(matrix.indptr, 0)
+
+
+def _absent(array: Any) -> Iterator[tuple[int, int]]:
+    """The ranges of a 1-D zarr array that have no file; none for anything else.
+
+    Of a sharded array only whole shards count, since each records what was left out of it.
+    """
+    if not type(array).__module__.startswith("zarr") or array.ndim != 1:
+        return
+    length, step = array.shape[0], max((array.shards or array.chunks)[0], 1)
+    try:
+        absent = _absent_chunks(array, -(-length // step))
+    except (ImportError, AttributeError, TypeError):
+        warnings.warn(
+            "this version of zarr doesn't show which chunks a store has, so one that was lost in "
+            "copying would be read as zeros. Update sparseloader, or use an earlier zarr.",
+            stacklevel=1,
+        )
+        return
+    yield from ((at * step, min((at + 1) * step, length)) for at in absent)
+
+
+def _absent_chunks(array: Any, n_chunks: int) -> Iterator[int]:
+    """The only use of zarr's private names. They are all looked up before this returns."""
+    from zarr.core.sync import sync
+
+    async def listed() -> set[str]:
+        return {key async for key in array.store.list_prefix(array.path)}
+
+    def is_absent(at: int) -> bool:
+        chunk = array.store_path / array.metadata.encode_chunk_key((at,))
+        return chunk.path not in keys and not sync(chunk.exists())  # listing skips linked folders
+
+    keys: set[str] = set()
+    is_absent(0)  # with no keys, this reaches each of the names
+    keys = sync(listed())
+    return filter(is_absent, range(n_chunks))
+
+
+def _lost(array: Any, start: int, more: str = "") -> FormatError:
+    return FormatError(
+        f"the chunk of {array.path} at {start:,} is missing. Copy it all again.{more}"
+    )

@@ -14,9 +14,9 @@ import torch
 
 from ...errors import FormatError
 from ...kernels.csr import Csr, index_type
+from .value_types import narrowed
 
 MAX_ROWS, MAX_COLUMNS = 2**53, 2**31 - 1
-_SMALL_INTEGERS = (np.uint8, np.int8, np.uint16, np.int16, np.int32, np.uint32)
 _OVERFLOW = (
     "The likely cause is a 32-bit overflow in the program that wrote it: "
     "write it again with 64-bit row pointers."
@@ -34,11 +34,6 @@ def checked_shape(shape: Any) -> tuple[int, int]:
         if n > most:
             raise FormatError(f"it claims {n:,} {what}, and a store holds {most:,}")
     return n_rows, n_columns
-
-
-def check_value_type(dtype: Any) -> None:
-    if np.dtype(dtype).kind not in "biuf":
-        raise FormatError(f"its values are {np.dtype(dtype)}, and a store holds real numbers")
 
 
 def integers(array: np.ndarray, what: str) -> np.ndarray:
@@ -130,38 +125,6 @@ def canonical(indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, n_colum
     )
     offsets, columns, values = (torch.from_numpy(a if a.size else a.copy()) for a in arrays)
     return Csr(offsets.long(), columns, values, n_columns)
-
-
-def narrowed(data: np.ndarray) -> np.ndarray:
-    """The same values as the smallest integers that hold them, or else in a type torch has."""
-    check_value_type(data.dtype)
-    if data.dtype == bool or not data.size:
-        return (data != 0).view(np.uint8)
-    data = data.astype(
-        np.float32 if data.dtype.char == "e" else data.dtype.newbyteorder("="), copy=False
-    )
-    head = data[:64]
-    if data.dtype.kind != "f" or (head == np.trunc(head)).all():
-        low, high = float(data.min()), float(data.max())
-        for dtype in _SMALL_INTEGERS:
-            if np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max:
-                small = data.astype(dtype, copy=False)
-                if data.dtype.kind != "f" or (small == data).all():
-                    return small
-                break
-    if data.dtype.kind == "i" or (data.dtype.kind == "u" and int(data.max()) < 2**63):
-        return data.astype(np.int64, copy=False)
-    if data.dtype.char in "fd":
-        return data
-    with np.errstate(all="ignore"):  # uint64 past int64, or long doubles
-        doubles = data.astype(np.float64)
-        exact = np.array_equal(doubles.astype(data.dtype), data, equal_nan=True)
-    if not exact or (data.dtype.kind == "u" and doubles.max() >= 2.0**64):
-        raise FormatError(
-            f"no type of a store holds these {data.dtype} values exactly. "
-            "Convert them to float64 yourself if rounding is acceptable."
-        )
-    return doubles
 
 
 def _sorted_and_summed(

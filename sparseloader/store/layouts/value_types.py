@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ...errors import FormatError
 from ...kernels.csr import widen
 
-_SMALL_INTEGERS = (torch.uint8, torch.int8, torch.uint16, torch.int16, torch.int32, torch.uint32)
+_SMALL_INTEGERS = [np.iinfo(name) for name in ("u1", "i1", "u2", "i2", "i4", "u4")]
 # Each float type holds every whole number up to this.
 _WHOLE_UP_TO = {torch.float16: 2**11, torch.float32: 2**24, torch.float64: 2**53}
 _SAMPLE = 256
@@ -60,10 +62,8 @@ class ValueRange:
     @property
     def dtype(self) -> torch.dtype:
         """The narrowest exact type. Whole numbers stay integers wherever 32 bits hold them."""
-        if self.whole:
-            for dtype in _SMALL_INTEGERS:
-                if torch.iinfo(dtype).min <= self.low and self.high <= torch.iinfo(dtype).max:
-                    return dtype
+        if self.whole and (small := _small_integer(self.low, self.high)) is not None:
+            return getattr(torch, small.name)
         for dtype in (torch.float16, torch.float32, torch.int64, torch.float64):
             if dtype in self.floats or (dtype == torch.int64 and self.whole):
                 return dtype
@@ -71,6 +71,49 @@ class ValueRange:
             "no type holds these values exactly: integers over 2**53 are mixed with fractions. "
             "Convert them to float64 yourself if rounding is acceptable."
         )
+
+
+def check_value_type(dtype: Any) -> None:
+    if np.dtype(dtype).kind not in "biuf":
+        raise FormatError(f"its values are {np.dtype(dtype)}, and a store holds real numbers")
+
+
+def narrowed(data: np.ndarray) -> np.ndarray:
+    """The same values as the smallest integers that hold them, or else in a type torch has.
+
+    This shrinks a block as it is read. Which float a store gets is for `ValueRange` to say.
+    """
+    check_value_type(data.dtype)
+    if data.dtype == bool or not data.size:
+        return (data != 0).view(np.uint8)
+    data = data.astype(
+        np.float32 if data.dtype.char == "e" else data.dtype.newbyteorder("="), copy=False
+    )
+    head = data[:64]
+    if data.dtype.kind != "f" or (head == np.trunc(head)).all():
+        dtype = _small_integer(float(data.min()), float(data.max()))
+        if dtype is not None:
+            small = data.astype(dtype, copy=False)
+            if data.dtype.kind != "f" or (small == data).all():
+                return small
+    if data.dtype.kind == "i" or (data.dtype.kind == "u" and int(data.max()) < 2**63):
+        return data.astype(np.int64, copy=False)
+    if data.dtype.char in "fd":
+        return data
+    with np.errstate(all="ignore"):  # uint64 past int64, or long doubles
+        doubles = data.astype(np.float64)
+        exact = np.array_equal(doubles.astype(data.dtype), data, equal_nan=True)
+    if not exact or (data.dtype.kind == "u" and doubles.max() >= 2.0**64):
+        raise FormatError(
+            f"no type of a store holds these {data.dtype} values exactly. "
+            "Convert them to float64 yourself if rounding is acceptable."
+        )
+    return doubles
+
+
+def _small_integer(low: float, high: float) -> np.dtype | None:
+    """The narrowest integer type of up to 32 bits with this range."""
+    return next((t.dtype for t in _SMALL_INTEGERS if t.min <= low and high <= t.max), None)
 
 
 def _computable(values: Tensor) -> Tensor:

@@ -5,17 +5,18 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ...errors import FormatError, listing
+from ...errors import FormatError, argument, listing
 from ...kernels.csr import Csr
 from ...store.annotations import Table
-from ..source import ChoiceError, Part, Request, Source, choose
-from . import nodes
+from ..source import ChoiceError, Part, Request, Source, blaming, choose
+from . import Option, Probe, Reader, hdf5, nodes, zarr_tree
 from .anndata_frames import read_frame
 from .anndata_matrices import choose_matrix, matrix_paths, stated_layout, stored_matrix
 from .memory import dense_copy, frame_values, per_row_arrays
@@ -23,17 +24,26 @@ from .memory import dense_copy, frame_values, per_row_arrays
 Opener = Callable[[Path], AbstractContextManager[Any]]
 
 
-def recognises(root: Any) -> bool:
-    return any(name in root for name in ("X", "obs", "var", "layers", "raw.X", "mod"))
+def _recognises(opened: Opener, mudata: bool, probe: Probe) -> bool:
+    if not (probe.container == "hdf5" if opened is hdf5.opened else zarr_tree.recognises(probe)):
+        return False
+    with opened(probe.path) as root:
+        is_anndata = any(name in root for name in ("X", "obs", "var", "layers", "raw.X", "mod"))
+        return is_anndata and not is_loom(root) and _is_mudata(root) == mudata
 
 
-def is_mudata(root: Any) -> bool:
+def is_loom(root: Any) -> bool:
+    """Its `layers` would pass for AnnData's, and are genes by cells."""
+    return "row_attrs" in root and "X" not in root
+
+
+def _is_mudata(root: Any) -> bool:
     return "mod" in root and "X" not in root
 
 
-def read(opened: Opener, path: Path, request: Request) -> Source:
+def _read(opened: Opener, path: Path, request: Request, modality: str | None = None) -> Source:
     with opened(path) as file:
-        root = _modality(file, request.modality)
+        root = _modality(file, modality)
         paths = matrix_paths(root)
         choose_matrix(request.matrix, list(paths))
         where = paths[request.matrix]
@@ -45,15 +55,13 @@ def read(opened: Opener, path: Path, request: Request) -> Source:
         tables = _table("obs", obs, shape, 0), _table("var", var, shape, 1)
         for name in request.obsm or ():
             choose("obsm array", name, _obsm_names(root))
-        arrays = {name: _obsm_array(root["obsm"], name, shape[0]) for name in request.obsm or ()}
-        try:
-            obsm = per_row_arrays(arrays, shape[0])
-        except ValueError as error:
-            raise FormatError(str(error)) from None
+        with blaming(path, "pandas"):
+            arrays = {n: _obsm_array(root["obsm"], n, shape[0]) for n in request.obsm or ()}
+        obsm = per_row_arrays(arrays, shape[0], FormatError)
 
     def blocks() -> Iterator[Csr]:
         with opened(path) as file:
-            matrix = stored_matrix(_modality(file, request.modality)[where], expected)
+            matrix = stored_matrix(_modality(file, modality)[where], expected)
             if (matrix.shape, matrix.stored) != (shape, stored):
                 raise FormatError("the file changed while it was being read")
             yield from matrix.blocks(request.scratch)
@@ -61,10 +69,10 @@ def read(opened: Opener, path: Path, request: Request) -> Source:
     return Source(str(path), shape, blocks, stored, *tables, obsm)
 
 
-def parts(opened: Opener, path: Path) -> list[Part]:
+def _parts(opened: Opener, path: Path) -> list[Part]:
     found = []
     with opened(path) as file:
-        for modality in sorted(file["mod"]) if is_mudata(file) else [None]:
+        for modality in sorted(nodes.as_group(file["mod"])) if _is_mudata(file) else [None]:
             root = _modality(file, modality)
             for name, where in matrix_paths(root).items():
                 choice = ({"modality": modality} if modality else {}) | {"matrix": name}
@@ -72,6 +80,25 @@ def parts(opened: Opener, path: Path) -> list[Part]:
         if not found:
             choose_matrix("X", [])
     return found
+
+
+def _reader(name: str, opened: Opener, mudata: bool) -> Reader:
+    quietly = zarr_tree.quietly()
+    return Reader(
+        name,
+        quietly(partial(_recognises, opened, mudata)),
+        quietly(partial(_read, opened)),
+        quietly(partial(_parts, opened)),
+        options=(Option("modality", "h5mu files"),) if mudata else (),
+        has_layers=True,
+        has_obsm=True,
+    )
+
+
+H5AD = _reader("h5ad", hdf5.opened, mudata=False)
+H5MU = _reader("h5mu", hdf5.opened, mudata=True)
+ZARR = _reader("AnnData zarr", zarr_tree.opened, mudata=False)
+MUDATA_ZARR = _reader("MuData zarr", zarr_tree.opened, mudata=True)
 
 
 def _kept_as(node: Any) -> tuple[str, str]:
@@ -83,15 +110,16 @@ def _kept_as(node: Any) -> tuple[str, str]:
 
 
 def _modality(root: Any, wanted: str | None) -> Any:
-    if not is_mudata(root):
+    if not _is_mudata(root):
         return root
-    names = sorted(root["mod"])
+    names = sorted(nodes.as_group(root["mod"]))
     if wanted is None and len(names) != 1:
         raise ChoiceError(
-            f"it is a MuData file. Choose a modality with modality=: {listing(names, 50)}"
+            "it is a MuData file. "
+            f"Choose a modality with {argument('modality')}: {listing(names, 50)}"
         )
     choose("modality", names[0] if wanted is None else wanted, names)
-    return root["mod"][wanted or names[0]]
+    return nodes.as_group(root["mod"][wanted or names[0]])
 
 
 def _frame(root: Any, key: str, path: Path) -> pd.DataFrame | None:
@@ -100,8 +128,9 @@ def _frame(root: Any, key: str, path: Path) -> pd.DataFrame | None:
 
     if key not in root:
         return None
-    uns = root["uns"] if not nodes.is_group(root[key]) and "uns" in root else None
-    frame = read_frame(root[key], uns, leave_out)
+    uns = nodes.as_group(root["uns"]) if not nodes.is_group(root[key]) and "uns" in root else None
+    with blaming(path, "pandas"):  # which checks that the arrays of a column go together
+        frame = read_frame(root[key], uns, leave_out)
     return None if frame.shape == (0, 0) and isinstance(frame.index, pd.RangeIndex) else frame
 
 
@@ -131,6 +160,6 @@ def _obsm_array(obsm: Any, name: str, n_rows: int) -> np.ndarray:
     if nodes.is_group(node) and (is_frame or "indptr" not in node):
         return frame_values(read_frame(node))
     array = stored_matrix(node) if nodes.is_group(node) else node
-    if array.shape[:1] != (n_rows,):
+    if (array.shape or ())[:1] != (n_rows,):
         raise FormatError(f"obsm[{name!r}] has shape {array.shape}, for {n_rows:,} rows")
     return dense_copy(array) if nodes.is_group(node) else nodes.values(node, gaps=True)
