@@ -109,14 +109,11 @@ def _array_column(frame: Any, name: str, node: Any, gaps: bool) -> Any:
         return pd.Series(list(array)).array
     array = array.ravel()
     link = node.attrs.get("categories")
+    unlinked = nodes.as_group(frame["__categories"]) if "__categories" in frame else {}
     if link is not None:
         labels = frame[nodes.text(link)] if isinstance(link, str | bytes) else frame.file[link]
-    elif (
-        "__categories" in frame
-        and name in nodes.as_group(frame["__categories"])
-        and array.dtype.kind in "iu"
-    ):
-        labels = frame["__categories"][name]  # R writers leave the link out
+    elif name in unlinked and array.dtype.kind in "iu":
+        labels = unlinked[name]  # R writers leave the link out
         if array.size and array.max() == labels.shape[0] and not (array == 0).any():
             array = array.astype(np.int64) - 1  # and some count from 1
     else:
