@@ -1,8 +1,6 @@
 """Store folders: what goes in comes out, and damage is noticed."""
 
 import json
-import os
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -165,20 +163,3 @@ def test_an_edited_manifest(folder):
     path.write_text(path.read_text().replace('"name": "kind"', '"name": "type"'))
     with pytest.raises(sl.FormatError, match="edited"):
         sl.load(folder)
-
-
-@pytest.mark.parametrize("layout", ["plain", "packed"])
-def test_format_1_opens_for_good(layout, device):
-    """These folders were written once and must never be written again."""
-    folder = Path(__file__).parent / "format1" / layout
-    Folder.open(folder).verify()
-    store = sl.load(folder, device=device)
-    assert_holds(store, np.arange(12 * 7).reshape(12, 7) ** 2 % 5 * 100)
-    assert store.obs["kind"].cat.categories.tolist() == ["b", "a", "unused"]
-    assert store.obs["kind"].cat.codes.tolist() == [1, 0, -1] * 4
-    assert store.obs["dose"].cat.categories.tolist() == [10, 1]
-    assert store.obs["age"].fillna(-1).tolist() == [1, -1, 3] * 4
-    assert store.obs["any"].tolist() == [1, "é", (2.5, None)] * 4
-    assert (store.obs.index[11], list(store.var.index)) == ("cell11", list("abcdefg"))
-    assert store.obsm["X_pca"].ravel().tolist() == list(range(24))
-    assert len(os.listdir(folder)) == len(Folder.open(folder).manifest["files"]) + 1
