@@ -2,18 +2,21 @@
 
 pandas' own Parquet round trip loses numeric and unused categories, mixed objects and odd names,
 and what it keeps differs between versions. The description here depends on neither library.
+Python objects become JSON that gives back the same types. Nothing is pickled.
 """
 
 from __future__ import annotations
 
+import datetime as dt
 import json
+import math
+from collections.abc import Callable
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-
-from .objects import from_json, to_json
 
 Description = dict[str, Any]
 
@@ -23,6 +26,23 @@ _MASKED = {
     "u": pd.arrays.IntegerArray,
     "f": pd.arrays.FloatingArray,
 }
+_MOST_ARRAY_BYTES = 1 << 28
+_CONTAINERS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+# Types that a string describes in full: how to write it, and how to read it.
+_AS_TEXT: dict[str, tuple[type, Callable[[Any], str], Callable[[str], Any]]] = {
+    "float": (float, repr, float),
+    "complex": (complex, repr, complex),
+    "bytes": (bytes, bytes.hex, bytes.fromhex),
+    "decimal": (Decimal, str, Decimal),
+    "timestamp": (pd.Timestamp, pd.Timestamp.isoformat, pd.Timestamp),
+    "timedelta": (pd.Timedelta, pd.Timedelta.isoformat, pd.Timedelta),
+    "datetime": (dt.datetime, dt.datetime.isoformat, dt.datetime.fromisoformat),
+    "date": (dt.date, dt.date.isoformat, dt.date.fromisoformat),
+    "time": (dt.time, dt.time.isoformat, dt.time.fromisoformat),
+    "na": (type(pd.NA), str, lambda _: pd.NA),
+    "nat": (type(pd.NaT), str, lambda _: pd.NaT),
+}
+_TAGS = {kind: tag for tag, (kind, _, _) in _AS_TEXT.items()}
 
 
 def encode(column: pd.Series | pd.Index) -> tuple[pa.Array, Description]:
@@ -84,9 +104,9 @@ def _encode_objects(column: pd.Series | pd.Index) -> tuple[pa.Array, Description
 def decode(array: pa.Array, description: Description) -> pd.Series:
     encoding = description["encoding"]
     if encoding == "numpy":
-        return pd.Series(array.to_numpy(zero_copy_only=False).astype(description["dtype"]))
+        return pd.Series(array.to_numpy(zero_copy_only=False).astype(_numpy_type(description)))
     if encoding == "nullable":
-        dtype = np.dtype(description["dtype"])
+        dtype = _numpy_type(description)
         values = array.fill_null(dtype.type(0).item()).to_numpy(zero_copy_only=False).astype(dtype)
         return pd.Series(_MASKED[dtype.kind](values, is_null(array)))
     if encoding == "zoned":
@@ -124,4 +144,49 @@ def _object_type(description: Description) -> Any:
             return pd.StringDtype(description["storage"], na_value=np.nan)
         except (TypeError, ValueError):  # pandas before 2.3 has objects for this
             return object
-    return np.dtype(description["dtype"])
+    return _numpy_type(description)
+
+
+def _numpy_type(description: Description) -> np.dtype:
+    dtype = np.dtype(description["dtype"])
+    if dtype.itemsize > np.dtype(np.clongdouble).itemsize:
+        raise ValueError(f"a column claims {dtype.itemsize:,} bytes for each value")
+    return dtype
+
+
+def to_json(value: Any) -> Any:
+    """JSON's own types as they are, and any other as ``{tag: content}``."""
+    kind = type(value)
+    if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
+        return value
+    if isinstance(value, str):
+        return str.__str__(value) if kind is not np.str_ else str(value)
+    if kind in _TAGS:
+        return {_TAGS[kind]: _AS_TEXT[_TAGS[kind]][1](value)}
+    if kind is list:
+        return [to_json(item) for item in value]
+    if kind in _CONTAINERS.values():
+        return {kind.__name__: [to_json(item) for item in value]}
+    if kind is dict:
+        return {"dict": [[to_json(key), to_json(item)] for key, item in value.items()]}
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSUO":
+        if max(value.nbytes, value.itemsize) > _MOST_ARRAY_BYTES:
+            raise TypeError("a store folder can't hold an array of over 256 MiB as one value")
+        return {"numpy": [value.dtype.str, list(value.shape), to_json(value.ravel().tolist())]}
+    raise TypeError(f"a store folder can't hold {kind.__name__} objects. Convert them to strings.")
+
+
+def from_json(value: Any) -> Any:
+    if isinstance(value, list):
+        return [from_json(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    ((tag, content),) = value.items()
+    if tag in _AS_TEXT:
+        return _AS_TEXT[tag][2](content)
+    if tag == "numpy":
+        dtype, shape, items = from_json(content)
+        if np.dtype(dtype).itemsize * max(len(items), 1) > _MOST_ARRAY_BYTES:
+            raise ValueError(f"an annotation claims {len(items):,} values of type {dtype}")
+        return np.fromiter(items, dtype, len(items)).reshape(shape)[()]
+    return {**_CONTAINERS, "dict": dict}[tag](from_json(content))

@@ -14,10 +14,11 @@ from .files import REMEDY
 MANIFEST = "manifest.json"
 FORMAT = "sparseloader"
 VERSION = 1
+_MOST_BYTES = 1 << 26
 #: Every name that a file of a store can have. No other string of a manifest becomes a path.
 FILE_NAME = re.compile(
     r"manifest\.json|(indptr|indices|data|word_offsets|words|columns|obsm\.[0-9]+)\.npy"
-    r"|(obs|var)(\.categories)?\.parquet"
+    r"|(rows|obsm\.[0-9]+)\.checksums\.npy|(obs|var)(\.categories)?\.parquet"
 )
 
 
@@ -25,15 +26,23 @@ def serialised(content: dict[str, Any]) -> bytes:
     """The manifest's bytes: `content`, after the format's name and before the seal."""
     body = {"format": FORMAT, "format_version": VERSION} | content
     body.pop("sha256", None)
-    return (json.dumps(body | {"sha256": _seal(body)}, indent=1) + "\n").encode()
+    text = json.dumps(body | {"sha256": _seal(body)}, indent=1) + "\n"
+    if len(text) > _MOST_BYTES:
+        raise ValueError(
+            "a folder's manifest holds 64 MiB at most. Keep fewer obs and var columns."
+        )
+    return text.encode()
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     if not (folder / MANIFEST).is_file():
         raise FormatError(f"it has no {MANIFEST}, so it is not a whole store folder. {REMEDY}")
+    if (folder / MANIFEST).stat().st_size > _MOST_BYTES:
+        raise FormatError(f"its {MANIFEST} is over 64 MiB, which that of a store folder never is")
     try:
         content = json.loads((folder / MANIFEST).read_bytes())
-    except ValueError as error:
+        seal = _seal(content) if isinstance(content, dict) else None
+    except (ValueError, RecursionError) as error:
         raise FormatError(f"{MANIFEST} is truncated or damaged ({error}). {REMEDY}") from error
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise FormatError(f"its {MANIFEST} is not that of a store folder")
@@ -45,9 +54,23 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         )
     if version != VERSION:
         raise FormatError(f"its format version, {version!r}, is unknown. {REMEDY}")
-    if content.get("sha256") != _seal({k: v for k, v in content.items() if k != "sha256"}):
+    if content.get("sha256") != seal:
         raise FormatError(f"{MANIFEST} was edited or is damaged: its checksum is wrong. {REMEDY}")
     return content
+
+
+def field(entry: Any, key: str, kind: type) -> Any:
+    """``entry[key]`` of a part of a manifest, which must be of this type. No int is negative."""
+    value = entry.get(key) if isinstance(entry, dict) else None
+    if type(value) is not kind or (isinstance(value, int) and not 0 <= value < 2**63):
+        raise FormatError(f"its manifest is malformed: it has no valid {key!r}. {REMEDY}")
+    return value
+
+
+def file_entries(manifest: dict[str, Any]) -> dict[str, Any]:
+    """What the manifest says of each other file. The first release knows only those of `files`."""
+    added = field(manifest, "row_checksums", dict) if "row_checksums" in manifest else {}
+    return {**field(manifest, "files", dict), **added}
 
 
 def names_the_format(folder: Path) -> bool:
@@ -59,6 +82,7 @@ def names_the_format(folder: Path) -> bool:
         return False
 
 
-def _seal(body: dict[str, Any]) -> str:
+def _seal(content: dict[str, Any]) -> str:
+    body = {key: value for key, value in content.items() if key != "sha256"}
     text = json.dumps(body, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()

@@ -14,11 +14,12 @@ from pathlib import Path
 import filelock
 
 from ..errors import FormatError, listing
-from ..io.readers import zarr_tree
-from .manifest import FILE_NAME, MANIFEST, names_the_format, read_manifest
+from .manifest import FILE_NAME, MANIFEST, file_entries, names_the_format, read_manifest
 
 # What file browsers leave behind, and nobody misses.
 _LITTER = {".DS_Store", "Thumbs.db"}
+# These mark a folder that is one whole input, ours or zarr's, to which nothing may be added.
+_SEALS = (MANIFEST, "zarr.json", ".zgroup")
 
 
 class OccupiedError(FileExistsError, ValueError):
@@ -59,7 +60,7 @@ def staged(out: Path, overwrite: bool, inputs: Sequence[Path]) -> Iterator[tuple
 
 def _check_replaceable(out: Path, overwrite: bool, inputs: Sequence[Path]) -> None:
     for path in inputs:
-        is_sealed = any((path / name).is_file() for name in (MANIFEST, *zarr_tree.MARKERS))
+        is_sealed = any((path / name).is_file() for name in _SEALS)
         if is_sealed and path.resolve() in out.parents:
             raise OccupiedError(f"{out} is inside the input {path}. Choose another path.")
     if not out.exists():
@@ -82,8 +83,8 @@ def _check_replaceable(out: Path, overwrite: bool, inputs: Sequence[Path]) -> No
     if not overwrite:
         raise OccupiedError(f"{out} exists. To replace it, say overwrite=True, or --overwrite.")
     try:
-        is_own: Callable[[str], object] = {MANIFEST, *read_manifest(out)["files"]}.__contains__
-    except (FormatError, KeyError):  # a damaged store may be replaced too
+        is_own: Callable[[str], object] = {MANIFEST, *file_entries(read_manifest(out))}.__contains__
+    except FormatError:  # a damaged store may be replaced too
         is_own = FILE_NAME.fullmatch
     foreign = [e.name for e in entries if e.is_dir() or not is_own(e.name)]
     if foreign:

@@ -1,99 +1,87 @@
-"""A layout whose rows stay in their files, and are checked each time they are read."""
+"""Rows that stay in their files, and are checked each time they are read.
+
+This is the one reader of a folder's matrix: a load into memory is the disk tier, read whole.
+docs/format.md says what is checked in a folder with row checksums, and in one without.
+"""
 
 from __future__ import annotations
 
-import os
-import weakref
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
-from pathlib import Path
-from typing import Any, Protocol
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.lib.mixins import NDArrayOperatorsMixin
 from torch import Tensor
 
 from ..errors import FormatError
 from ..kernels.csr import Csr, signed
 from ..kernels.memory import Recycler, empty
+from ..kernels.packed import PackedRows
+from ..prefetch import map_ahead
 from ..store.devices import require
 from ..store.layouts.interface import Allocate, Layout, host_offsets
+from ..store.layouts.packed import Packed
+from ..store.layouts.plain import Plain
+from .files import REMEDY, ArrayFile, as_bytes
 
-_COPY_BYTES = 32 << 20
+#: Larger `obsm` arrays stay on disk, and get row checksums.
+RESIDENT_OBSM_BYTES = 1 << 26
+#: With no row checksums, a larger matrix is read from disk without waiting for its CRCs.
+_CRC_FIRST_BYTES = 1 << 30
+#: What a thread reads at a time, so that the checks find it in the cache.
+_COPY_BYTES = 4 << 20
 _HOST = torch.device("cpu")
 
 
-class OpenArray:
-    """A 1-D array from byte `start` of a file. It stays open, so replacing the file is harmless."""
-
-    def __init__(
-        self, path: Path, start: int, dtype: torch.dtype, length: int, identity: Any = None
-    ) -> None:
-        self.path, self.start, self.dtype, self.length = path.absolute(), start, dtype, length
-        self.descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self.descriptor).atexit = False
-        status = os.fstat(self.descriptor)
-        self._identity = (status.st_ino, status.st_size, status.st_mtime_ns)
-        if identity not in (None, self._identity):
-            raise FormatError(f"{path} has changed since it was opened. Load the store again.")
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return OpenArray, (self.path, self.start, self.dtype, self.length, self._identity)
-
-    @cached_property
-    def offsets(self) -> np.ndarray:
-        """The array, if it is one of int64 offsets, mapped into memory."""
-        with open(self.descriptor, "rb", closefd=False) as file:
-            return np.asarray(np.memmap(file, "<i8", "r", self.start, (self.length,)))
-
-    def byte_ranges(
-        self, starts: np.ndarray, ends: np.ndarray
-    ) -> tuple[int, np.ndarray, np.ndarray]:
-        size = self.dtype.itemsize
-        return self.descriptor, self.start + starts * size, self.start + ends * size
-
-
-class Assembler(Protocol):
-    """What the files' own layout, plain or packed, makes of rows that were read from them."""
-
-    def build(self, indptr: np.ndarray, spans: np.ndarray, arrays: list[Tensor]) -> Layout:
-        """A layout over `arrays`, on their device."""
-
-    def check(self, layout: Layout, rows: np.ndarray) -> None:
-        """Raise `FormatError` unless this host layout of the files' `rows` is canonical."""
-
-
 class OnDisk(Layout):
-    """Row `i` of the files is ``array[spans[i]:spans[i + 1]]`` of each of `arrays`.
+    """The rows of a folder's `files`, plain or packed; or only those of `subset`.
 
-    In the plain layout `spans` is `indptr` itself. `subset`, if given, picks this layout's rows
-    from those of the files. A loader makes its batches on `target` unless told otherwise.
+    Where rows start, and their checksums, are in memory. The files of entries stay open, so
+    replacing the folder is harmless. A loader makes its batches on `target` unless told otherwise.
+    With `crc_first`, files that have no row checksums are checked however large they are.
     """
 
     on_disk = True
 
     def __init__(
         self,
-        indptr: OpenArray,
-        spans: OpenArray,
-        arrays: tuple[OpenArray, ...],
-        assembler: Assembler,
-        target: torch.device,
+        files: Mapping[str, ArrayFile],
+        n_columns: int,
+        value_type: torch.dtype,
+        nnz: int,
+        target: torch.device = _HOST,
         subset: np.ndarray | None = None,
+        crc_first: bool = False,
     ) -> None:
-        self._indptr, self._spans, self._arrays = indptr, spans, arrays
-        self._assembler, self._subset = assembler, subset
-        self.device, self._target = _HOST, target
-        none = np.zeros(1, np.int64)
-        bare = assembler.build(none, none, [empty((0,), a.dtype, _HOST) for a in arrays])
-        self.n_columns, self.value_type = bare.n_columns, bare.value_type
-        self.n_rows = indptr.length - 1 if subset is None else len(subset)
-        self.nnz = int(self.offsets[-1])
-        self._item_bytes = sum(array.dtype.itemsize for array in arrays)
-        items = arrays[0].length if subset is None else int(self._span_lengths(subset).sum())
-        self.nbytes = (
-            bare.nbytes + items * self._item_bytes + self.n_rows * (8 if spans is indptr else 16)
-        )
+        self._arguments = (files, n_columns, value_type, nnz, target, subset, crc_first)
+        self.path, self.is_packed = files["indptr"].path.parent, "words" in files
+        self.device, self.n_columns, self.value_type = _HOST, n_columns, value_type
+        self._target, self._subset = target, subset
+        self._files = [files[n].kept_open() for n in ("indices", "data", "words") if n in files]
+        self._types = [getattr(torch, file.dtype.name) for file in self._files]
+        self._item_bytes = sum(file.item_bytes for file in self._files)
+        self._crc_first = crc_first or sum(f.nbytes for f in self._files) <= _CRC_FIRST_BYTES
+
+        # Row `i` has ``_spans[i + 1] - _spans[i]`` items of each file, from ``_starts[i]`` on.
+        self._starts, self._indptr = _read_offsets(files["indptr"], nnz, subset)
+        self._spans, self.nbytes = self._indptr, self._indptr.nbytes
+        if self.is_packed:
+            n_words = files["words"].shape[0]
+            self._starts, self._spans = _read_offsets(files["word_offsets"], n_words, subset)
+            self._columns = _read_columns(files["columns"], n_columns)
+            self.nbytes += self._spans.nbytes + self._columns.nbytes
+        self._checksums = None
+        if "rows.checksums" in files:
+            self._checksums = files["rows.checksums"].read()[... if subset is None else subset]
+        self.n_rows, self.nnz = len(self._starts), int(self._indptr[-1])
+        self.nbytes += int(self._spans[-1]) * self._item_bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OnDisk, self._arguments
 
     @property
     def loader_device(self) -> torch.device:
@@ -101,16 +89,18 @@ class OnDisk(Layout):
 
     @property
     def offsets(self) -> np.ndarray:
-        """Unchecked, if they are the file's own: good for planning, and not for addressing."""
-        return self._indptr.offsets if self._subset is None else self._subset_offsets
-
-    @cached_property
-    def _subset_offsets(self) -> np.ndarray:
-        assert self._subset is not None
-        return host_offsets(self._entry_lengths(self._subset))
+        return self._indptr
 
     def take(self, rows: np.ndarray, allocate: Allocate | None = None) -> Layout:
-        return self._fetch(rows if self._subset is None else self._subset[rows], allocate)[0]
+        from ..kernels.cpu.threads import threads_for
+
+        spans = host_offsets(self._spans[rows + 1] - self._spans[rows])
+        n_bytes = int(spans[-1]) * self._item_bytes
+        advice = "A loader's `rows=` chooses rows without reading them."
+        require(n_bytes, _HOST, f"Reading {len(rows):,} rows", advice)
+        allocate = allocate or partial(empty, device=_HOST)
+        arrays = [allocate((int(spans[-1]),), dtype) for dtype in self._types]
+        return self._fill(arrays, rows, spans, threads_for(n_bytes))
 
     def read(self, rows: np.ndarray | slice, allocate: Allocate | None = None) -> Csr:
         numbers = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
@@ -120,65 +110,257 @@ class OnDisk(Layout):
         return self.in_memory(move(empty((0,), torch.int64, _HOST)).device)
 
     def in_memory(self, device: torch.device) -> Layout:
-        """All the rows on `device`, in the files' layout, by way of a bounded host buffer."""
-        rows = np.arange(self.n_rows) if self._subset is None else self._subset
-        indptr, spans = (
-            host_offsets(self._entry_lengths(rows)),
-            host_offsets(self._span_lengths(rows)),
+        """All the rows on `device`, in the files' layout. A GPU gets them a piece at a time."""
+        arrays = [empty((int(self._spans[-1]),), dtype, device) for dtype in self._types]
+        for span, pieces, _ in self._scan(arrays if device.type == "cpu" else None):
+            if device.type != "cpu":
+                for array, piece in zip(arrays, pieces, strict=True):
+                    signed(array)[span] = signed(piece)
+        return self._layout(arrays, self._indptr, self._spans)
+
+    def blocks(self) -> Iterator[Csr]:
+        """All the rows in bounded memory. Damage may be noticed as late as the last block."""
+        return (layout.read(slice(0, layout.n_rows)) for _, _, layout in self._scan())
+
+    def verify(self) -> None:
+        for _ in self._scan(every_byte=True):
+            pass
+
+    def _scan(
+        self, into: list[Tensor] | None = None, every_byte: bool = False
+    ) -> Iterator[tuple[slice, list[Tensor], Layout]]:
+        """Checked runs of rows, in order, read on several threads: each one's place among the
+        items, its arrays, which are those of `into` if given, and the layout over them."""
+        is_whole, buffers = self._subset is None, Recycler(_HOST)
+
+        def read(bounds: tuple[int, int]) -> tuple[slice, list[Tensor], Layout]:
+            spans = self._spans[bounds[0] : bounds[1] + 1]
+            start, stop = int(spans[0]), int(spans[-1])
+            if into is None:
+                arrays = [buffers.empty((stop - start,), dtype) for dtype in self._types]
+            else:
+                arrays = [array[start:stop] for array in into]
+            layout = self._fill(arrays, np.arange(*bounds), spans - start, 1, in_order=is_whole)
+            return slice(start, stop), arrays, layout
+
+        needs_crcs = is_whole and (every_byte or self._checksums is None)
+        checks = [file.running_check() for file in self._files if needs_crcs]
+        entry_bytes = 1 if self.is_packed else self._item_bytes
+        for piece in map_ahead(read, _runs(self._indptr, _COPY_BYTES // entry_bytes), _COPY_BYTES):
+            for check, array in zip(checks, piece[1], strict=False):
+                check(array.numpy())
+            yield piece
+
+    def _fill(
+        self,
+        arrays: list[Tensor],
+        rows: np.ndarray,
+        spans: np.ndarray,
+        n_threads: int,
+        in_order: bool = False,
+    ) -> Layout:
+        """Read `rows` into `arrays`, and check them. Whoever reads `in_order` sees to the CRCs."""
+        from ..kernels.cpu.check_rows import check_plain, row_checksums
+
+        starts, ends = _joined(self._starts[rows], np.diff(spans))
+        if not in_order:
+            for file in self._files:
+                file.announce(starts, ends)
+        for file, array in zip(self._files, arrays, strict=True):
+            file.read_ranges(starts, ends, array.numpy(), n_threads)
+            if self._checksums is None and not in_order and (self._crc_first or file.has_changed):
+                file.check(file.positions(starts), file.positions(ends))
+
+        indptr = host_offsets(self.lengths(rows)) if self.is_packed else spans
+        layout = self._layout(arrays, indptr, spans)
+        if isinstance(layout, Plain):
+            sums, fault = check_plain(layout.csr, n_threads)
+        else:
+            from ..kernels.cpu.check_packed import first_fault
+
+            sums = row_checksums(spans, [arrays[0].numpy()], n_threads)
+            fault = first_fault(layout.packed, n_threads)
+        if fault is None and self._checksums is not None:
+            fault = _first_mismatch(sums, self._checksums[rows])
+        if fault is not None:
+            row = rows[fault[0]] if self._subset is None else self._subset[rows[fault[0]]]
+            raise _damaged_row(self._files, f"row {row:,}", fault[1])
+        return layout
+
+    def _layout(
+        self, arrays: list[Tensor], indptr: np.ndarray, spans: np.ndarray
+    ) -> Plain | Packed:
+        device, on_host = arrays[0].device, (torch.from_numpy(indptr), torch.from_numpy(spans))
+        if not self.is_packed:
+            csr = Csr(on_host[0].to(device), arrays[0], arrays[1], self.n_columns)
+            return Plain(csr, None if device.type == "cpu" else indptr)
+        starts, word_starts, columns = (array.to(device) for array in (*on_host, self._columns))
+        rows = PackedRows(starts, word_starts, arrays[0], columns, self.n_columns, self.value_type)
+        return Packed(rows, on_host)
+
+
+class DiskArray(NDArrayOperatorsMixin):
+    """A large `obsm` array, read-only. Indexing reads and checks just the rows that it names.
+
+    Any other use reads the whole array, once, and goes on as numpy would.
+    """
+
+    def __init__(self, file: ArrayFile, checksums: ArrayFile | None) -> None:
+        self._file, self._checksum_file = file.kept_open(), checksums and checksums.kept_open()
+        self.shape, self.dtype, self.nbytes = file.shape, file.dtype, file.nbytes
+        self.ndim, self.size = len(file.shape), math.prod(file.shape)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DiskArray, (self._file, self._checksum_file)
+
+    def __repr__(self) -> str:
+        return f"<{self.dtype} array of shape {self.shape} in {self._file.path}>"
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, key: Any) -> Any:
+        first, *rest = key if isinstance(key, tuple) and key else (key,)
+        if "_whole" in vars(self):
+            return self._whole[key]
+        if isinstance(first, slice):
+            return self._read(np.arange(*first.indices(len(self))))[:, *rest]
+        rows = np.asarray(first)
+        if rows.dtype == bool and rows.shape == self.shape[:1]:
+            rows = np.flatnonzero(rows)
+        if rows.dtype.kind not in "iu":
+            return self._whole[key]
+        if rows.size and not -len(self) <= int(rows.min()) <= int(rows.max()) < len(self):
+            raise IndexError(f"a row number is out of range for {len(self):,} rows")
+        distinct, places = np.unique(rows.astype(np.int64) % len(self), return_inverse=True)
+        return self._read(distinct)[places.reshape(rows.shape), *rest]
+
+    def take(self, indices: Any, axis: int | None = None, **options: Any) -> Any:
+        if axis == 0 and not options:
+            return self[np.asarray(indices)]
+        return self._whole.take(indices, axis, **options)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return self._whole.astype(dtype or self.dtype, copy=bool(copy))
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        if any(isinstance(out, DiskArray) for out in options.get("out", ())):
+            raise ValueError("output array is read-only")
+        arrays = (x._whole if isinstance(x, DiskArray) else x for x in inputs)
+        return getattr(ufunc, method)(*arrays, **options)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(name)
+        return getattr(self._whole, name)
+
+    def verify(self) -> None:
+        self._file.check()
+        if self._checksum_file is not None:
+            for bounds in _array_runs(self._file):
+                self._read(np.arange(*bounds))
+
+    @cached_property
+    def _whole(self) -> np.ndarray:
+        array = self._file.read("Index it to read only some of its rows.")
+        array.flags.writeable = False
+        return array
+
+    @cached_property
+    def _checksums(self) -> np.ndarray | None:
+        return self._checksum_file and self._checksum_file.read()
+
+    def _read(self, rows: np.ndarray) -> np.ndarray:
+        from ..kernels.cpu.check_rows import row_checksums
+        from ..kernels.cpu.threads import threads_for
+
+        file, n_bytes = self._file, len(rows) * self._file.item_bytes
+        require(n_bytes, _HOST, f"Reading {len(rows):,} rows of {file.path}", "Take fewer.")
+        out, n_threads = np.empty((len(rows), *self.shape[1:]), self.dtype), threads_for(n_bytes)
+        starts, ends = _joined(rows, np.ones(len(rows), np.int64))
+        file.announce(starts, ends)
+        file.read_ranges(starts, ends, out, n_threads)
+        if self._checksums is None:
+            file.check(file.positions(starts), file.positions(ends))
+            return out
+        sums = row_checksums(np.arange(len(rows) + 1), [out], n_threads)
+        if fault := _first_mismatch(sums, self._checksums[rows]):
+            raise _damaged_row([file], f"row {rows[fault[0]]:,} of {file.path.name}", fault[1])
+        return out
+
+
+def checksums_of(files: list[ArrayFile], offsets: np.ndarray | None) -> Iterator[np.ndarray]:
+    """The row checksums of files just written, in pieces. Without `offsets`, a row is one item."""
+    from ..kernels.cpu.check_rows import row_checksums
+
+    def summed(bounds: tuple[int, int]) -> np.ndarray:
+        first, last = bounds
+        spans = np.arange(first, last + 1) if offsets is None else offsets[first : last + 1]
+        arrays = [np.empty((spans[-1] - spans[0], *f.shape[1:]), f.dtype) for f in files]
+        for file, array in zip(files, arrays, strict=True):
+            file.read_into(int(file.positions(spans[0])), as_bytes(array))
+        return row_checksums(spans - spans[0], arrays, 1)
+
+    most = _COPY_BYTES // sum(file.item_bytes for file in files)
+    runs = _array_runs(files[0]) if offsets is None else _runs(offsets, most)
+    return map_ahead(summed, runs, _COPY_BYTES)
+
+
+def _read_offsets(
+    file: ArrayFile, end: int, subset: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Where the rows start in their files, and their offsets once they are put end to end."""
+    offsets = file.read()
+    if (offsets[0], offsets[-1]) != (0, end):
+        raise file.damaged(
+            f"starts at {offsets[0]:,} and ends at {offsets[-1]:,}, not 0 and {end:,}"
         )
-        arrays = [empty((int(spans[-1]),), array.dtype, device) for array in self._arrays]
-        buffers, start = Recycler(_HOST), 0
-        while start < len(rows):
-            limit = spans[start] + _COPY_BYTES // self._item_bytes
-            stop = max(start + 1, int(np.searchsorted(spans, limit, side="right")) - 1)
-            for array, piece in zip(
-                arrays, self._fetch(rows[start:stop], buffers.empty)[1], strict=True
-            ):
-                signed(array)[spans[start] : spans[stop]] = signed(piece)
-            start = stop
-        return self._assembler.build(indptr, spans, arrays)
-
-    def _fetch(self, rows: np.ndarray, allocate: Allocate | None) -> tuple[Layout, list[Tensor]]:
-        """These rows of the files, checked: as a layout, and as the arrays that it is over."""
-        from ..kernels.cpu.read_ranges import announce, read_ranges
-
-        indptr, spans = (
-            host_offsets(self._entry_lengths(rows)),
-            host_offsets(self._span_lengths(rows)),
-        )
-        total, advice = int(spans[-1]), "A loader's `rows=` chooses rows without reading them."
-        require(total * self._item_bytes, _HOST, f"Reading {len(rows):,} rows", advice)
-        allocate = allocate or partial(empty, device=_HOST)
-        taken = [allocate((total,), array.dtype) for array in self._arrays]
-
-        # Rows that follow each other in the files are one read.
-        firsts = np.flatnonzero(np.diff(rows, prepend=-2) != 1)
-        starts = self._spans.offsets[rows[firsts]]
-        ends = starts + np.diff(spans[np.append(firsts, len(rows))])
-        for array in self._arrays:
-            announce(*array.byte_ranges(starts, ends))
-        for array, out in zip(self._arrays, taken, strict=True):
-            try:
-                read_ranges(*array.byte_ranges(starts, ends), out)
-            except EOFError:
-                raise FormatError(f"{array.path} was cut short after it was opened") from None
-        layout = self._assembler.build(indptr, spans, taken)
-        self._assembler.check(layout, rows)
-        return layout, taken
-
-    def _entry_lengths(self, rows: np.ndarray) -> np.ndarray:
-        return _checked_lengths(self._indptr, rows, int(self._indptr.offsets[-1]), self.n_columns)
-
-    def _span_lengths(self, rows: np.ndarray) -> np.ndarray:
-        return _checked_lengths(self._spans, rows, self._arrays[0].length, self._arrays[0].length)
+    falls = offsets[1:] < offsets[:-1]
+    if falls.any():
+        raise file.damaged(f"is damaged: it falls at row {falls.argmax():,}")
+    if subset is None:
+        return offsets[:-1], offsets
+    return offsets[subset], host_offsets(offsets[subset + 1] - offsets[subset])
 
 
-def _checked_lengths(file: OpenArray, rows: np.ndarray, end: int, longest: int) -> np.ndarray:
-    starts, ends = file.offsets[rows], file.offsets[rows + 1]
-    wrong = (starts < 0) | (ends < starts) | (ends > end) | (ends - starts > longest)
-    if wrong.any():
-        raise FormatError(
-            f"{file.path} is damaged: the offsets of row {rows[wrong.argmax()]:,} fall, or lie "
-            "outside the data. `sparseloader verify` checks the whole folder."
-        )
-    return ends - starts
+def _read_columns(file: ArrayFile, n_columns: int) -> Tensor:
+    columns = file.read()
+    if not np.array_equal(np.sort(columns), np.arange(len(columns))):
+        raise file.damaged(f"must name each of the {n_columns:,} columns once")
+    return torch.from_numpy(columns)
+
+
+def _runs(offsets: np.ndarray, most: int) -> list[tuple[int, int]]:
+    """Runs of all rows: of at most `most` rows and `most` items each, or of one longer row."""
+    bounds, most = [0], max(most, 1)
+    while (first := bounds[-1]) < len(offsets) - 1:
+        last = int(offsets.searchsorted(offsets[first] + most, side="right")) - 1
+        bounds.append(min(max(last, first + 1), first + most))
+    return list(pairwise(bounds))
+
+
+def _array_runs(file: ArrayFile) -> list[tuple[int, int]]:
+    n_rows = file.shape[0]
+    return list(
+        pairwise([*range(0, n_rows, max(_COPY_BYTES // max(file.item_bytes, 1), 1)), n_rows])
+    )
+
+
+def _joined(starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The starts and ends of ranges. Those that follow each other in a file are one read."""
+    ends = starts + lengths
+    is_edge = np.ones(len(starts) + 1, bool)
+    np.not_equal(starts[1:], ends[:-1], out=is_edge[1:-1])
+    return starts[is_edge[:-1]], ends[is_edge[1:]]
+
+
+def _first_mismatch(found: np.ndarray, expected: np.ndarray) -> tuple[int, str] | None:
+    wrong = found != expected
+    return (int(wrong.argmax()), "its checksum is wrong") if wrong.any() else None
+
+
+def _damaged_row(files: list[ArrayFile], row: str, cause: str) -> FormatError:
+    for file in files:
+        if file.has_changed:
+            return file.changed(f"was changed after it was opened, and {row} is damaged: {cause}")
+    return FormatError(f"{row} is damaged: {cause}. {REMEDY}", source=files[0].path.parent)

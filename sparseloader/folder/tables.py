@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Sequence
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,15 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..errors import FormatError
-from ..io.source import blaming
-from .encodings import Description, decode, encode, is_null
+from ..errors import FormatError, naming
+from .encodings import Description, decode, encode, from_json, is_null, to_json
 from .files import StoredFile
-from .objects import from_json, to_json
 
-# Past this size, a read of some columns relies on Parquet's checksums of their pages.
-_ALWAYS_VERIFIED_BYTES = 1 << 26
+# How pyarrow, pandas and Python refuse values or descriptions that they can't make sense of.
+_REFUSALS = (
+    pa.ArrowException, ArithmeticError, AttributeError, LookupError, RecursionError, TypeError,
+    ValueError,
+)  # fmt: skip
 
 
 def file_names(kind: str) -> tuple[str, str]:
@@ -117,9 +119,31 @@ def _as_index(column: pd.Series, name: Any = None) -> pd.Index:
     return pd.Index(column.array, dtype=column.dtype, name=name, tupleize_cols=False)
 
 
-def stamp(path: Path | int) -> tuple[int, int, int]:
-    status = os.stat(path)
-    return status.st_ino, status.st_size, status.st_mtime_ns
+class _CheckedStream(io.RawIOBase):
+    """A file for pyarrow, of which only the pieces that it reads are checked."""
+
+    def __init__(self, file: StoredFile) -> None:
+        self._file, self._position = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = (0, self._position, self._file.n_bytes)[whence] + offset
+        return self._position
+
+    def read(self, size: int | None = -1) -> bytes:
+        start, left = self._position, max(self._file.n_bytes - self._position, 0)
+        raw = np.empty(left if size is None or size < 0 else min(size, left), np.uint8)
+        if not len(raw):
+            return b""
+        self._file.read_into(start, raw)
+        self._position += len(raw)
+        self._file.check(start, self._position)
+        return raw.tobytes()
 
 
 @dataclass(frozen=True)
@@ -130,19 +154,30 @@ class TableReader:
     categories: StoredFile
     description: Description
     length: int
-    #: `stamp` of `values` when the folder was opened.
-    opened_as: tuple[int, int, int]
 
     @property
     def names(self) -> list[Any]:
-        return [from_json(column["name"]) for column in self.description["columns"]]
+        with self._decoding():
+            return [from_json(column["name"]) for column in self.description["columns"]]
 
     def __call__(self, names: Sequence[str] | None) -> pd.DataFrame:
-        columns, levels = self.description["columns"], self.description.get("index", [])
-        if names is not None:
-            columns, levels = [columns[self.names.index(name)] for name in names], []
-        with blaming(self.values.path.parent):
-            decoded = self._columns([*columns, *levels], whole=names is None)
+        places = None if names is None else [self.names.index(name) for name in names]
+        with self._decoding():
+            columns, levels = self.description["columns"], self.description.get("index", [])
+            if places is not None:
+                columns, levels = [columns[at] for at in places], []
+            wanted = [*columns, *levels]
+            fields = [str(d["field"]) for d in wanted]
+            categorical = [str(d["field"]) for d in wanted if d["encoding"] == "categorical"]
+        values = _read(self.values, fields, self.length)
+        labels = _read(self.categories, categorical, 1)
+        with self._decoding():
+            decoded = [
+                _decode_categorical(values[d["field"]], labels[d["field"]][0].values, d)
+                if d["encoding"] == "categorical"
+                else decode(values[d["field"]].combine_chunks(), d)
+                for d in wanted
+            ]
             frame = pd.DataFrame(
                 dict(enumerate(decoded[: len(columns)])), pd.RangeIndex(self.length)
             )
@@ -151,37 +186,20 @@ class TableReader:
             frame.index, frame.columns = self._index(decoded[len(columns) :]), self._labels()
         return frame
 
-    def _columns(self, wanted: list[Description], whole: bool) -> list[pd.Series]:
-        values = self._read(self.values, [d["field"] for d in wanted], whole)
-        if wanted and len(values) != self.length:
-            raise FormatError(
-                f"{self.values.path.name} has {len(values):,} rows, not {self.length:,}"
-            )
-        categorical = [d["field"] for d in wanted if d["encoding"] == "categorical"]
-        labels = self._read(self.categories, categorical, whole=True)
-        return [
-            _decode_categorical(values[d["field"]], labels[d["field"]][0].values, d)
-            if d["encoding"] == "categorical"
-            else decode(values[d["field"]].combine_chunks(), d)
-            for d in wanted
-        ]
-
-    def _read(self, stored: StoredFile, fields: list[str], whole: bool) -> pa.Table:
-        if not fields:
-            return pa.table({})
-        try:
-            stored.check_size()
-            with open(stored.path, "rb") as file:
-                is_small = stored.n_bytes <= _ALWAYS_VERIFIED_BYTES
-                if whole or is_small or stamp(file.fileno()) != self.opened_as:
-                    stored.verify(file)
-                parquet = pq.ParquetFile(file, page_checksum_verification=True)
-                return parquet.read(fields, use_threads=False)
-        except FormatError as error:
-            raise FormatError(
-                f"{error} Annotations are read when first used, so if the folder has been moved "
-                "or replaced since it was loaded, load it again."
-            ) from None
+    @contextmanager
+    def _decoding(self) -> Iterator[None]:
+        """Only the libraries can tell what a description may hold. The checksums were right, so
+        the message doesn't call the folder damaged."""
+        with naming(self.values.path.parent):
+            try:
+                yield
+            except (FormatError, MemoryError):
+                raise
+            except _REFUSALS as error:
+                raise FormatError(
+                    f"this version can't decode {self.values.path.name} as the manifest describes "
+                    f"it ({type(error).__name__}: {error})"
+                ) from error
 
     def _index(self, levels: list[pd.Series]) -> pd.Index:
         if "range" in self.description:
@@ -203,3 +221,18 @@ class TableReader:
         # pandas infers "str" from the names, unless there are none.
         dtype = {"object": object, "string": "string", "str": None if self.names else str}.get(kind)
         return pd.Index(self.names, dtype, name=names[0], tupleize_cols=False)
+
+
+def _read(file: StoredFile, fields: list[str], n_rows: int) -> pa.Table:
+    if not fields:
+        return pa.table({})
+    try:
+        parquet = pq.ParquetFile(_CheckedStream(file.kept_open()), pre_buffer=False)
+        if parquet.metadata.num_rows != n_rows:
+            raise file.damaged(f"has {parquet.metadata.num_rows:,} rows, not {n_rows:,}")
+        return parquet.read(fields, use_threads=False)
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        # pyarrow's own OSErrors have no number.
+        if isinstance(error, MemoryError) or getattr(error, "errno", None):
+            raise
+        raise file.damaged(f"can't be read as Parquet ({error})") from error

@@ -4,26 +4,41 @@ from __future__ import annotations
 
 import hashlib
 import math
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
+import torch
+from deflate import crc32
 
-from ..io.arrays import Compressed
-from ..io.compression import crc32
-from ..io.source import Source
 from ..kernels.csr import Csr
+from ..store.annotations import Table
 from ..store.layouts.canonical import index_dtype, type_name
 from ..store.layouts.packing import Packer, Survey
 from ..store.layouts.value_types import ValueRange
-from .files import PIECE_BYTES, ArrayFile, ArrayWriter, StoredFile
+from . import rows
+from .files import PIECE_BYTES, ArrayFile, ArrayWriter, StoredFile, as_bytes, flushed_size
 from .manifest import MANIFEST, serialised
 from .tables import file_names, write_table
 
 #: ``progress(step, rows done, rows in all)``
 Progress = Callable[[str, int, int], None]
+
+
+class Source(Protocol):
+    """A matrix, as canonical blocks on the host, with its annotations."""
+
+    @property
+    def shape(self) -> tuple[int, int]: ...
+    @property
+    def blocks(self) -> Callable[[], Iterator[Csr]]: ...
+    @property
+    def obs(self) -> Table: ...
+    @property
+    def var(self) -> Table: ...
+    @property
+    def obsm(self) -> Mapping[str, Any]: ...
 
 
 def write_folder(source: Source, folder: Path, packed: bool, progress: Progress) -> None:
@@ -48,15 +63,24 @@ def write_folder(source: Source, folder: Path, packed: bool, progress: Progress)
         counted("Converting", source.blocks()), source.shape, folder, survey
     )
     nnz, value_type = arrays["data"].shape[0], arrays["data"].dtype.name
+    entries, offsets = [arrays["indices"], arrays["data"]], arrays["indptr"]
     if survey is not None:  # from the plain files, since the source may be slow to read again
-        plain = Compressed("csr", source.shape, arrays["indptr"], arrays["indices"], arrays["data"])
-        spent = arrays.pop("indices"), arrays.pop("data")
-        arrays |= _write_packed(counted("Packing", plain.blocks(None)), Packer(survey), folder)
-        for array in spent:
+        plain = rows.OnDisk(arrays, source.shape[1], getattr(torch, value_type), nnz).blocks()
+        arrays = {"indptr": offsets}
+        arrays |= _write_packed(counted("Packing", plain), Packer(survey), folder)
+        for array in entries:
             array.path.unlink()
+        entries, offsets = [arrays["words"]], arrays["word_offsets"]
+    # From the finished files, since the type of the values is known only at the end.
+    checksums = [_write_checksums(folder / "rows", entries, offsets.read())]
+    checksums += [
+        _write_checksums(array.path.with_suffix(""), [array], None)
+        for array in obsm
+        if array.nbytes > rows.RESIDENT_OBSM_BYTES
+    ]
 
-    files = [array.file for array in (*arrays.values(), *obsm)]
-    files += [StoredFile.of(folder / name) for kind in tables for name in file_names(kind)]
+    parquet = [folder / name for kind in tables for name in file_names(kind)]
+    files = [*arrays.values(), *obsm, *(StoredFile(path, flushed_size(path)) for path in parquet)]
     content = {
         "layout": "packed" if packed else "plain",
         "shape": list(source.shape),
@@ -69,12 +93,11 @@ def write_folder(source: Source, folder: Path, packed: bool, progress: Progress)
             {"name": name, **_described(array)}
             for name, array in zip(source.obsm, obsm, strict=True)
         ],
-        "files": {f.path.name: {"bytes": f.n_bytes, "crc32": list(f.checksums)} for f in files},
+        "files": _entries(files),
+        "row_checksums": _entries(checksums),
     }
-    with open(folder / MANIFEST, "wb") as file:
-        file.write(serialised(content))
-        file.flush()
-        os.fsync(file.fileno())
+    (folder / MANIFEST).write_bytes(serialised(content))
+    flushed_size(folder / MANIFEST)
 
 
 def _write_plain(
@@ -96,7 +119,7 @@ def _write_plain(
         indices.append(columns)
         data.append(block.data.numpy())
         pattern.update(offsets.data)
-        checksum = crc32(columns.view(np.uint8).data, checksum)
+        checksum = crc32(as_bytes(columns).data, checksum)
         if survey is not None:
             survey.add(block)
     pattern.update(checksum.to_bytes(4, "little"))
@@ -117,10 +140,21 @@ def _write_packed(blocks: Iterator[Csr], packer: Packer, folder: Path) -> dict[s
 
 def _write_array(path: Path, array: np.ndarray) -> ArrayFile:
     writer = ArrayWriter(path, array.dtype, array.shape[1:])
-    step = max(1, PIECE_BYTES // max(1, math.prod(array.shape[1:]) * array.itemsize))
+    step = max(1, PIECE_BYTES // max(1, math.prod(array.shape[1:]) * array.dtype.itemsize))
     for start in range(0, len(array), step):
         writer.append(array[start : start + step])
     return writer.finish()
+
+
+def _write_checksums(stem: Path, files: list[ArrayFile], offsets: np.ndarray | None) -> ArrayFile:
+    writer = ArrayWriter(stem.with_name(f"{stem.name}.checksums.npy"), np.uint64)
+    for piece in rows.checksums_of(files, offsets):
+        writer.append(piece)
+    return writer.finish()
+
+
+def _entries(files: Sequence[StoredFile]) -> dict[str, Any]:
+    return {file.path.name: {"bytes": file.n_bytes, "crc32": file.crcs} for file in files}
 
 
 def _described(array: ArrayFile) -> dict[str, Any]:

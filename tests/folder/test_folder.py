@@ -1,16 +1,12 @@
 """Store folders: what goes in comes out, and damage is noticed."""
 
-import json
-
 import numpy as np
 import pandas as pd
 import pytest
 
 import sparseloader as sl
-from sparseloader.folder import files, reading
-from sparseloader.folder.files import StoredFile
-from sparseloader.folder.manifest import serialised
 from sparseloader.folder.reading import Folder
+from tests.folder.damage import reseal
 from tests.io.files import assert_holds
 from tests.matrices import counts
 
@@ -19,25 +15,8 @@ OBS = {"kind": pd.Categorical(["a", "b", None] * 20), "n": np.arange(60)}
 
 
 @pytest.fixture
-def small_pieces(monkeypatch):
-    monkeypatch.setattr(files, "_STEP_BYTES", 64)
-    monkeypatch.setattr(reading, "BLOCK_NNZ", 30)
-    for module in (files, reading):
-        monkeypatch.setattr(module, "PIECE_BYTES", 256)
-
-
-@pytest.fixture
 def folder(small_pieces, tmp_path):
     return sl.convert(X, tmp_path / "a.store", obs=OBS, obsm={"e": np.ones((60, 2))})
-
-
-def reseal(folder, **changes):
-    """Give a changed folder good checksums, so that only the checks of structure stand."""
-    manifest = json.loads((folder / "manifest.json").read_text())
-    for name in manifest["files"]:
-        file = StoredFile.of(folder / name)
-        manifest["files"][name] = {"bytes": file.n_bytes, "crc32": file.checksums}
-    (folder / "manifest.json").write_bytes(serialised(manifest | changes))
 
 
 @pytest.mark.parametrize("written", [False, True])
@@ -99,7 +78,7 @@ def test_any_cut_missing_or_changed_file_is_noticed(packed, folder, tmp_path):
                 Folder.open(folder).verify()
             if path.suffix != ".parquet":
                 with pytest.raises(sl.FormatError):
-                    sl.load(folder)
+                    sl.load(folder).obsm["e"][:]
         path.write_bytes(whole[:-3])
         with pytest.raises(sl.FormatError, match=f"{path.name} is truncated"):
             sl.load(folder)
@@ -110,9 +89,9 @@ def test_any_cut_missing_or_changed_file_is_noticed(packed, folder, tmp_path):
     Folder.open(folder).verify()
 
 
-def test_columns_out_of_order_are_noticed_at_every_seam(folder):
+def test_columns_out_of_order_are_noticed_anywhere(folder):
     whole = (folder / "indices.npy").read_bytes()
-    for at in sorted(set(range(32, X.nnz, 32)) - set(X.indptr)):
+    for at in sorted(set(range(7, X.nnz, 7)) - set(X.indptr)):
         indices = X.indices.astype(np.uint16)
         indices[at] = indices[at - 1]
         (folder / "indices.npy").write_bytes(whole[: -indices.nbytes] + indices.tobytes())

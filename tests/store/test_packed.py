@@ -11,10 +11,11 @@ import sparseloader as sl
 from sparseloader.bench.synthetic import synthetic_counts
 from sparseloader.errors import FormatError
 from sparseloader.kernels import cpu, portable
+from sparseloader.kernels.cpu.check_packed import first_fault
 from sparseloader.kernels.csr import VALUE_TYPES
+from sparseloader.kernels.packed import PackedRows
 from sparseloader.store import devices
 from sparseloader.store.layouts import packing
-from sparseloader.store.layouts.packed import Packed
 from sparseloader.store.layouts.packing import Packer, Survey, pack
 from sparseloader.store.matrix import Matrix
 from tests.kernels import packed_reference as reference
@@ -40,9 +41,8 @@ def assert_holds(csr, x):
         np.testing.assert_array_equal(getattr(csr, name).cpu().numpy(), getattr(x, name))
 
 
-def reopened(layout, **changes):
-    arrays = {name: array.clone() for name, array in layout.arrays().items()} | changes
-    return Packed.from_arrays(arrays, layout.n_columns, layout.value_type)
+def fault_of(packed):
+    return first_fault(packed, 1)
 
 
 @pytest.fixture(scope="module")
@@ -111,7 +111,7 @@ def test_values_keep_their_bits(backend, device, x, value_type):
     block = as_csr(x.indptr.astype(np.int64), x.indices, values, 150, CPU)
     layout = pack(lambda: [block], 150, device)
     assert layout.value_type == value_type
-    layout.moved(torch.Tensor.cpu).check()
+    assert fault_of(layout.moved(torch.Tensor.cpu).packed) is None
     csr = layout.read(slice(0, 90))
     assert csr.data.cpu().numpy().tobytes() == values.tobytes()
     np.testing.assert_array_equal(csr.indices.cpu().numpy(), x.indices)
@@ -121,15 +121,15 @@ def test_values_keep_their_bits(backend, device, x, value_type):
 def test_no_entries(backend, device, shape):
     x = sp.csr_matrix(shape, dtype=np.float32)
     layout = packed_from(x, device)
-    reopened(layout.moved(torch.Tensor.cpu)).check()
+    assert fault_of(layout.moved(torch.Tensor.cpu).packed) is None
     assert_holds(layout.take(np.arange(shape[0])).read(slice(0, shape[0])), x)
 
 
 @pytest.mark.parametrize("n_columns", [500_000, 2**31])
 def test_a_wide_matrix_needs_no_table(n_columns):
     x = sp.csr_matrix(([3.0, 1, 2], [0, n_columns - 1, n_columns - 1], [0, 2, 3]), (2, n_columns))
-    layout = reopened(packed_from(x))
-    layout.check()
+    layout = packed_from(x)
+    assert fault_of(layout.packed) is None
     assert layout.nbytes < 100
     assert_holds(layout.read(slice(0, 2)), x)
 
@@ -181,32 +181,6 @@ def test_size_of_real_counts(corpus, name, limit):
 
 
 @pytest.mark.parametrize(
-    ("name", "change", "message"),
-    [
-        ("words", lambda a: None, "needs `words`"),
-        ("words", lambda a: a.view(torch.int32), "needs `words`"),
-        ("indptr", lambda a: a[None], "needs `indptr`"),
-        ("words", lambda a: a[:-1], "`word_offsets` ends at"),
-        ("indptr", lambda a: a[:-1], "one longer"),
-        ("indptr", lambda a: a + 1, "start at 0"),
-        ("indptr", lambda a: -a, "start at 0"),
-        ("columns", lambda a: a[:-1], "each of the 150 columns once"),
-        ("columns", torch.zeros_like, "each of the 150 columns once"),
-    ],
-)
-def test_wrong_arrays_are_refused(x, name, change, message):
-    layout = packed_from(x)
-    with pytest.raises(FormatError, match=message):
-        reopened(layout, **{name: change(layout.arrays()[name])})
-
-
-@pytest.mark.parametrize(("n_columns", "dtype"), [(-1, torch.uint8), (150, torch.bfloat16)])
-def test_wrong_parameters_are_refused(x, n_columns, dtype):
-    with pytest.raises(FormatError, match="can't have"):
-        Packed.from_arrays(packed_from(x).arrays(), n_columns, dtype)
-
-
-@pytest.mark.parametrize(
     ("value_type", "words", "message"),
     [
         (torch.uint8, [], "add up"),
@@ -229,20 +203,17 @@ def test_each_kind_of_damage_is_named(value_type, words, message):
         "words": torch.tensor(words, dtype=torch.uint32),
         "columns": torch.empty(0, dtype=torch.uint16),
     }
-    layout = Packed.from_arrays(arrays, 5, value_type)
-    with pytest.raises(FormatError, match=f"row 1 is damaged.*{message}"):
-        layout.check()
-    with pytest.raises(FormatError, match=f"row 77 is damaged.*{message}"):
-        layout.check(np.array([5, 77]))
+    row, cause = fault_of(PackedRows(**arrays, n_columns=5, value_type=value_type))
+    assert row == 1
+    assert message in cause
 
 
 @pytest.mark.parametrize("name", ["indptr", "word_offsets"])
 @pytest.mark.parametrize("offset", [-1, 0, 2**40, 2**63 - 1, -(2**63)])
 def test_damaged_offsets_name_their_row(x, name, offset):
-    layout = reopened(packed_from(x))
+    layout = packed_from(x)
     layout.arrays()[name][30] = offset
-    with pytest.raises(FormatError, match="row 29 is damaged: its offsets"):
-        layout.check()
+    assert fault_of(layout.packed) == (29, "its offsets fall, or lie outside the arrays")
 
 
 @pytest.mark.parametrize(
@@ -266,9 +237,7 @@ def test_fuzzed_bytes_are_refused_or_decode_to_canonical_rows(n_columns, value_t
         raw = getattr(guarded, rng.choice(names, p=[0.1, 0.1, 0.8])).numpy().view(np.uint8)
         places = rng.integers(len(raw), size=rng.integers(1, 4))
         raw[places] ^= rng.choice([1, 2, 4, 32, 128, 255], len(places)).astype(np.uint8)
-        try:
-            Packed.from_arrays(vars(guarded), n_columns, value_type).check()
-        except FormatError:
+        if fault_of(guarded):
             outcomes.add("refused")
             continue
         outcomes.add("decoded")

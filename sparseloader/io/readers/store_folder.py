@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,42 +13,34 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
 
-from ...errors import FormatError
-from ...folder.files import REMEDY
-from ...folder.reading import MAPPED_BYTES, Folder
-from ...folder.rows import OnDisk, OpenArray
+from ...errors import naming
+from ...folder.reading import Folder
 from ...kernels.csr import Csr
-from ...kernels.packed import PackedRows
 from ...store.annotations import Table
 from ...store.devices import require, resolve_device
-from ...store.layouts.canonical import has_zero, rises
 from ...store.layouts.interface import Layout
-from ...store.layouts.packed import Packed
 from ...store.layouts.packing import pack
-from ...store.layouts.plain import Plain, stream_plain
+from ...store.layouts.plain import stream_plain
 from ...store.matrix import Matrix
 from ...store.shard import Shard, process_group
 from ...store.store import CSRStore
-from ..source import Part, Request, Source, blaming, choose_obsm
-
-_HOST = torch.device("cpu")
+from ..source import Part, Request, Source, choose_obsm
 
 
 def as_source(folder: Folder, obsm: Sequence[str] | None = None) -> Source:
+    with naming(folder.path):
+        arrays = {name: folder.obsm(name) for name in choose_obsm(obsm, folder.obsm_files)}
+
+    def blocks() -> Iterator[Csr]:
+        return folder.on_disk().blocks()
+
     tables = folder.table("obs"), folder.table("var")
-    arrays = folder.obsm(obsm)
-    return Source(str(folder.path), folder.shape, folder.blocks, folder.nnz, *tables, arrays)
+    return Source(str(folder.path), folder.shape, blocks, folder.nnz, *tables, arrays)
 
 
 def read(path: Path, request: Request) -> Source:
-    folder = Folder.open(path)
-    with blaming(folder.path):
-        for array in choose_obsm(request.obsm, folder.obsm_files).values():
-            if array.nbytes > MAPPED_BYTES:  # or a copy would get good checksums for bad bytes
-                array.verify()
-    return replace(as_source(folder, request.obsm), name=str(path))
+    return replace(as_source(Folder.open(path), request.obsm), name=str(path))
 
 
 def parts(path: Path) -> list[Part]:
@@ -64,7 +56,7 @@ def load_tier(
     if matrix.shard is None:
         return CSRStore(matrix, whole.obs, whole.var, whole.obsm)
     rows = matrix.shard.row_ids
-    obsm = {name: np.asarray(array[rows]) for name, array in whole.obsm.items()}
+    obsm = {name: array[rows] for name, array in whole.obsm.items()}
     return CSRStore(matrix, _ShardTable(whole.obs, rows), whole.var, obsm)
 
 
@@ -72,8 +64,6 @@ def _matrix(
     folder: Folder, device: torch.device, mmap: bool, shard: Any, packed: bool | None
 ) -> Matrix:
     """The folder's rows, or a shard's, on disk if `mmap` and else on `device`."""
-    if not hasattr(os, "preadv"):
-        raise ValueError("mmap= and shard= need Linux or macOS")
     share = (
         None
         if shard is None or shard is False
@@ -85,7 +75,8 @@ def _matrix(
             f"{folder.path} is {folder.layout}, and mmap=True reads it as it is. Leave out "
             "packed=, or convert it to the other layout."
         )
-    on_disk = _on_disk(folder, device, None if share is None else share.row_ids)
+    subset = None if share is None else share.row_ids
+    on_disk = folder.on_disk(target=device, subset=subset, crc_first=not mmap)
     if mmap:
         return Matrix(on_disk, shard=share)
 
@@ -119,86 +110,6 @@ def _place(shard: Any) -> tuple[int, int]:
     if not 0 <= rank < world_size:
         raise ValueError(f"shard=(rank, world_size) needs 0 <= rank < world_size, not {shard!r}")
     return rank, world_size
-
-
-def _on_disk(folder: Folder, target: torch.device, subset: np.ndarray | None) -> OnDisk:
-    def opened(name: str) -> OpenArray:
-        array = folder.arrays[name]
-        return OpenArray(array.path, array.offset, getattr(torch, array.dtype.name), array.shape[0])
-
-    indptr, n_columns = opened("indptr"), folder.shape[1]
-    with blaming(folder.path):
-        if (indptr.offsets[0], indptr.offsets[-1]) != (0, folder.nnz):
-            raise FormatError(f"indptr.npy doesn't run from 0 to {folder.nnz:,}. {REMEDY}")
-        if folder.layout == "plain":
-            arrays = (opened("indices"), opened("data"))
-            return OnDisk(
-                indptr, indptr, arrays, _PlainRows(folder.path, n_columns), target, subset
-            )
-        none = torch.zeros(1, dtype=torch.int64, device=_HOST)
-        parts = {
-            "indptr": none,
-            "word_offsets": none,
-            "words": none.new_empty(0, dtype=torch.uint32),
-        }
-        parts["columns"] = folder.arrays["columns"].read(_HOST)
-        rows = _PackedRows(
-            folder.path, Packed.from_arrays(parts, n_columns, folder.value_type).packed
-        )
-        return OnDisk(indptr, opened("word_offsets"), (opened("words"),), rows, target, subset)
-
-
-@dataclass(frozen=True)
-class _PlainRows:
-    path: Path
-    n_columns: int
-
-    def build(self, indptr: np.ndarray, spans: np.ndarray, arrays: list[Tensor]) -> Layout:
-        indices, data = arrays
-        return Plain(
-            Csr(torch.from_numpy(indptr).to(data.device), indices, data, self.n_columns), indptr
-        )
-
-    def check(self, layout: Any, rows: np.ndarray) -> None:
-        indptr, indices, data = layout.offsets, layout.csr.indices.numpy(), layout.csr.data.numpy()
-        if self._is_sound(indptr, indices, data):
-            return
-        for row, start, stop in zip(rows, indptr[:-1], indptr[1:], strict=True):
-            if not self._is_sound(
-                np.array([0, stop - start]), indices[start:stop], data[start:stop]
-            ):
-                raise FormatError(
-                    f"{self.path}: row {row:,} is damaged: its columns are out of range or out of "
-                    f"order, or it holds a zero. {REMEDY}"
-                )
-
-    def _is_sound(self, indptr: np.ndarray, indices: np.ndarray, data: np.ndarray) -> bool:
-        filled = indptr[1:] > indptr[:-1]  # where columns rise, a row's two ends bound them all
-        return (
-            rises(indices, indptr)
-            and bool((indices[indptr[:-1][filled]] >= 0).all())
-            and int(indices[indptr[1:][filled] - 1].max(initial=0)) < max(self.n_columns, 1)
-            and not has_zero(data)
-        )
-
-
-@dataclass(frozen=True)
-class _PackedRows:
-    path: Path
-    #: The folder's matrix with no rows: its column table and types.
-    bare: PackedRows
-
-    def build(self, indptr: np.ndarray, spans: np.ndarray, arrays: list[Tensor]) -> Layout:
-        (words,), on_host = arrays, (torch.from_numpy(indptr), torch.from_numpy(spans))
-        starts, word_starts, columns = (a.to(words.device) for a in (*on_host, self.bare.columns))
-        rows = replace(
-            self.bare, indptr=starts, word_offsets=word_starts, words=words, columns=columns
-        )
-        return Packed(rows, on_host)
-
-    def check(self, layout: Any, rows: np.ndarray) -> None:
-        with blaming(self.path):
-            layout.check(rows)
 
 
 class _ShardTable(Table):

@@ -17,7 +17,6 @@ from .bit_fields import bit_length, header_words, read_fields, widths_of, words_
 from .compiler import claim, launch
 from .intrinsics import advance, on_stack
 from .numbers import inlined
-from .threads import threads_for
 
 _GRAIN = 64
 _OFFSETS, _SIZE, _WIDTH, _COLUMN, _ZERO = range(1, 6)
@@ -30,12 +29,12 @@ _CAUSES = {
 }
 
 
-def first_fault(packed: PackedRows) -> tuple[int, str] | None:
+def first_fault(packed: PackedRows, n_threads: int) -> tuple[int, str] | None:
     """The first damaged row and what is wrong with it. The arrays' types and lengths are right."""
     faults, bits = np.zeros(packed.n_rows, np.uint8), 8 * packed.value_type.itemsize
     n_words = packed.words.shape[0]
     launch(
-        _check, threads_for(16 * n_words),
+        _check, n_threads,
         packed.indptr, packed.word_offsets, packed.words, n_words, packed.n_rows, packed.n_columns,
         bits, int(packed.value_type.is_floating_point), torch.uint64, torch.from_numpy(faults),
     )  # fmt: skip

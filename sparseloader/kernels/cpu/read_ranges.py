@@ -1,8 +1,4 @@
-"""Many byte ranges of a file into one buffer, without the GIL.
-
-Reading, unlike touching a memory map, keeps the file out of this process's memory, and turns a
-failing disk or a cut file into an error instead of a signal.
-"""
+"""Many byte ranges of a file into one buffer, without the GIL."""
 
 from __future__ import annotations
 
@@ -12,12 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 from numba import int32, types
-from torch import Tensor
 
 from .compiler import claim, launch
 from .intrinsics import address
 from .numbers import inlined
-from .threads import threads_for
 
 _GRAIN = 16
 # Linux reads no more than its read-ahead limit for one hint, and this is the lowest common one.
@@ -39,24 +33,14 @@ def announce(descriptor: int, starts: np.ndarray, ends: np.ndarray) -> None:
         launch(_announce, 1, descriptor, *ranges, os.POSIX_FADV_WILLNEED)
 
 
-def read_ranges(descriptor: int, starts: np.ndarray, ends: np.ndarray, out: Tensor) -> None:
-    """Fill `out` with the ranges, end to end. Raises `EOFError` if the file ends before one."""
-    places = np.append(0, np.cumsum(ends - starts))
-    if places[-1] != out.nbytes:
-        raise ValueError(f"the ranges hold {places[-1]} bytes and the buffer {out.nbytes}")
-    if not out.nbytes:
-        return
-    done, target = np.zeros(len(starts), np.int64), out.view(torch.uint8)
+def read_ranges(
+    descriptor: int, starts: np.ndarray, places: np.ndarray, out: np.ndarray, n_threads: int
+) -> np.ndarray:
+    """Read ``out[places[k]:places[k + 1]]`` from ``starts[k]``. Returns the bytes that each got."""
+    done = np.zeros(len(starts), np.int64)
     arrays = map(torch.from_numpy, (starts, places, done))
-    launch(_read, threads_for(out.nbytes), descriptor, *arrays, len(starts), target)
-    # The kernel tries each range once. Here an interrupted read goes on, and a failed one raises.
-    for k in np.flatnonzero(done < ends - starts):
-        while done[k] < ends[k] - starts[k]:
-            rest = target.numpy()[places[k] + done[k] : places[k + 1]]
-            count = os.preadv(descriptor, [rest.data], starts[k] + done[k])
-            if not count:
-                raise EOFError
-            done[k] += count
+    launch(_read, n_threads, descriptor, *arrays, len(starts), torch.from_numpy(out))
+    return done
 
 
 @inlined

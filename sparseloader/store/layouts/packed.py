@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Self
@@ -12,16 +12,13 @@ import torch
 from torch import Tensor
 
 from ... import kernels
-from ...errors import FormatError
-from ...kernels.csr import VALUE_TYPES, Csr, index_type
+from ...kernels.csr import Csr, index_type
 from ...kernels.form import Form
 from ...kernels.interface import Gather
 from ...kernels.memory import empty, upload
 from ...kernels.packed import PackedRows
 from ..devices import require
 from .interface import Allocate, Layout, host_offsets, take_ragged
-
-_MAX_COLUMNS = 1 << 31
 
 
 class Packed(Layout):
@@ -41,47 +38,6 @@ class Packed(Layout):
 
     def arrays(self) -> dict[str, Tensor]:
         return {name: getattr(self.packed, name) for name in self.ARRAYS}
-
-    @classmethod
-    def from_arrays(
-        cls, arrays: Mapping[str, Tensor], n_columns: int, value_type: torch.dtype
-    ) -> Self:
-        """A layout over host arrays from outside, of which no row has been looked at yet.
-
-        Call `check` before anything else.
-        """
-        if not 0 <= n_columns <= _MAX_COLUMNS or value_type not in VALUE_TYPES:
-            raise FormatError(f"a packed matrix can't have {n_columns} columns of {value_type}")
-        types = (torch.int64, torch.int64, torch.uint32, index_type(n_columns))
-        for name, dtype in zip(cls.ARRAYS, types, strict=True):
-            array = arrays.get(name)
-            if array is None or array.dtype != dtype or array.ndim != 1:
-                raise FormatError(f"a packed matrix needs `{name}`, a 1-D array of {dtype}")
-        indptr, word_offsets, words, columns = (arrays[name].contiguous() for name in cls.ARRAYS)
-        if not len(indptr) or len(indptr) != len(word_offsets):
-            raise FormatError("`indptr` and `word_offsets` must each be one longer than the rows")
-        if indptr[0] != 0 or word_offsets[0] != 0 or indptr[-1] < 0:
-            raise FormatError("`indptr` and `word_offsets` must start at 0 and rise")
-        if word_offsets[-1] != len(words):
-            raise FormatError(
-                f"`word_offsets` ends at {int(word_offsets[-1]):,}, and `words` has {len(words):,}"
-            )
-        if len(columns) and not _is_permutation(columns.numpy(), n_columns):
-            raise FormatError(f"`columns` must name each of the {n_columns:,} columns once")
-        return cls(PackedRows(indptr, word_offsets, words, columns, n_columns, value_type))
-
-    def check(self, row_numbers: np.ndarray | None = None) -> None:
-        """Raise `FormatError` unless every row of this host layout decodes to a canonical one.
-
-        `row_numbers` are what the message calls the rows.
-        """
-        from ...kernels.cpu.check_packed import first_fault
-
-        if self.device.type != "cpu":
-            raise ValueError(f"packed rows are checked on the CPU, and these are on {self.device}")
-        if fault := first_fault(self.packed):
-            row, cause = fault
-            raise _damaged(row if row_numbers is None else row_numbers[row], cause)
 
     # Neither array is kept: torch moves a tensor's memory when it shares it with another process.
     @property
@@ -135,11 +91,3 @@ class Packed(Layout):
         if packed.device.type == "cpu":
             return None
         return torch.from_numpy(offsets.copy()), torch.from_numpy(word_offsets.copy())
-
-
-def _is_permutation(columns: np.ndarray, n_columns: int) -> bool:
-    return len(columns) == n_columns and np.array_equal(np.sort(columns), np.arange(n_columns))
-
-
-def _damaged(row: int, cause: str) -> FormatError:
-    return FormatError(f"packed row {row:,} is damaged: {cause}")
