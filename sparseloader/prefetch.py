@@ -1,18 +1,78 @@
-"""Reading ahead on a few threads, in bounded memory."""
+"""Working ahead of the caller, on threads that live no longer than the iteration."""
 
 from __future__ import annotations
 
+import os
+import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from contextlib import closing
+from itertools import islice
+from typing import Generic, TypeVar
 
 import torch
 
+THREAD_NAME = "sparseloader-fetch"
 _BUDGET_BYTES = 1 << 28
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
+
+
+class Ahead(Generic[Task, Result]):
+    """``map(function, tasks)``, with `depth` calls under way. It must be closed.
+
+    Tasks are drawn on the caller's thread. An error is raised there too, in its task's turn.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[Task], Result],
+        tasks: Iterable[Task],
+        depth: int = 1,
+        n_threads: int = 1,
+        on_start: Callable[[], None] | None = None,
+    ) -> None:
+        self._function, self._tasks, self._process = function, iter(tasks), os.getpid()
+        self._pool = ThreadPoolExecutor(n_threads, THREAD_NAME, on_start)
+        self._pending: deque[Future[Result]] = deque()
+        self._submit(depth)
+
+    def __iter__(self) -> Iterator[Result]:
+        return self
+
+    def __next__(self) -> Result:
+        if not self._pending:
+            raise StopIteration
+        if self._process != os.getpid():
+            raise RuntimeError(
+                "this iteration began before the process was forked, and a fork has none of the "
+                "threads that were reading ahead for it. Begin a new one in the child."
+            )
+        result = self._pending.popleft().result()
+        self._submit(1)
+        return result
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether the next result is there already."""
+        pending = self._pending
+        return bool(pending) and pending[0].done() and pending[0].exception() is None
+
+    def close(self) -> bool:
+        """Stop the threads. Returns whether it waited for them, so that none is still working."""
+        if self._process != os.getpid():
+            return False
+        # The garbage collector may close an iteration from one of these very threads.
+        waits = not threading.current_thread().name.startswith(THREAD_NAME)
+        self._pool.shutdown(waits, cancel_futures=True)
+        self._pending.clear()
+        return waits
+
+    def _submit(self, count: int) -> None:
+        for task in islice(self._tasks, count):
+            self._pending.append(self._pool.submit(self._function, task))
 
 
 def map_ahead(
@@ -27,14 +87,6 @@ def map_ahead(
     if n_threads <= 1:
         yield from map(function, tasks)
         return
-    pending: deque[Future[Result]] = deque()
-    pool = ThreadPoolExecutor(n_threads, thread_name_prefix="sparseloader-read")
-    try:
-        for task in tasks:
-            if len(pending) >= min(window, 2 * n_threads):
-                yield pending.popleft().result()
-            pending.append(pool.submit(function, task))
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
+    depth = min(window, 2 * n_threads) - 1  # the caller holds one more
+    with closing(Ahead(function, tasks, max(depth, n_threads), n_threads)) as results:
+        yield from results

@@ -5,15 +5,19 @@ from __future__ import annotations
 import math
 import weakref
 from collections import deque
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from .torch_private import shared_storage
+
 _ALIGNMENT = 64
 _MIN_RECYCLED_BYTES = 1 << 16
 _MAX_RECYCLED_BYTES = 1 << 31
 _IDLE_BUFFERS = 3
+_WATCHED_BUFFERS = 256
 
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -34,6 +38,14 @@ def upload(host: Tensor | np.ndarray, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
+def shared_empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """A host tensor that another process can be given without a copy."""
+    count = math.prod(shape)
+    storage = shared_storage(max(1, count * dtype.itemsize))
+    flat = torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, (count,), (1,))
+    return flat.view(shape).data  # a tensor of its own, not a view
+
+
 class Recycler:
     """Hands out tensors on one device, and reuses their memory once nothing refers to it.
 
@@ -48,6 +60,7 @@ class Recycler:
         self.device = device
         self._on_host = device.type == "cpu"
         self._idle: deque[np.ndarray] = deque(maxlen=_IDLE_BUFFERS)
+        self._watched: deque[weakref.ref[np.ndarray]] = deque(maxlen=_WATCHED_BUFFERS)
 
     def __reduce__(self) -> tuple[type[Recycler], tuple[torch.device]]:
         return Recycler, (self.device,)
@@ -60,8 +73,10 @@ class Recycler:
             return empty(shape, dtype, self.device)
         buffer = self._buffer(n_bytes)
         lease = np.ndarray(shape, _NUMPY_TYPE[dtype], buffer)
-        # Not at exit: a finalizer that ran then would free a buffer that is still in use.
-        weakref.finalize(lease, self._idle.append, buffer).atexit = False
+        # This is ``lambda _: idle.append(buffer)`` with no Python code in it. Ctrl-C is raised in
+        # whatever Python code runs next, and an exception in a callback is thrown away.
+        give_back = partial(next, map(self._idle.append, (buffer,)))
+        self._watched.append(weakref.ref(lease, give_back))
         tensor = torch.from_numpy(lease)
         return tensor.view(dtype) if dtype == torch.bfloat16 else tensor
 

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
 from ..errors import listing
-from ..store.arguments import whole_number
 from ..store.devices import require
-from ..store.matrix import Matrix
 from ..store.shard import Shard
 from ..store.store import CSRStore
-from .outputs import Dense, Output, Ranked, Sparse
+from .outputs.interface import Output
 
 
 def named_stores(given: Any) -> dict[str, CSRStore]:
@@ -51,38 +49,8 @@ def require_distinct_keys(keys: list[str]) -> None:
         )
 
 
-def choose_outputs(
-    stores: dict[str, CSRStore], output: str, dtype: torch.dtype, max_length: int | None
-) -> dict[str, tuple[Matrix, Output]]:
-    if output not in ("dense", "csr", "ranked"):
-        raise ValueError(f"output must be 'dense', 'csr' or 'ranked', not {output!r}")
-    if max_length is not None and output != "ranked":
-        raise ValueError("max_length is only for output='ranked'")
-    if max_length is None and output == "ranked":
-        raise ValueError("output='ranked' needs max_length, the number of entries to keep a row")
-    chosen: dict[str, tuple[Matrix, Output]] = {}
-    for key, store in stores.items():
-        matrix = store._matrix
-        matrix.check_output(dtype)
-        if output != "dense":
-            matrix.require_sparse(f"output={output!r}")
-        if max_length is not None:
-            length = whole_number("max_length", max_length, 1)
-            chosen[key] = matrix, Ranked.of(matrix, dtype, length)
-        else:
-            chosen[key] = matrix, Dense(dtype) if output == "dense" else Sparse.of(matrix, dtype)
-    return chosen
-
-
-def require_room(
-    outputs: dict[str, tuple[Matrix, Output]], n_rows: int, device: torch.device
-) -> None:
+def require_room(outputs: Iterable[Output], n_rows: int, device: torch.device) -> None:
     """Raise `MemoryError` unless one batch of `n_rows` fits. Sparse ones aren't counted."""
-    row_bytes = 0
-    for matrix, output in outputs.values():
-        if isinstance(output, Dense):
-            row_bytes += matrix.shape[1] * output.dtype.itemsize
-        elif isinstance(output, Ranked):
-            row_bytes += output.row_bytes
+    n_bytes = n_rows * sum(output.row_bytes for output in outputs)
     advice = "Use a smaller batch_size, fewer columns, or output='csr'."
-    require(n_rows * row_bytes, device, f"A batch of {n_rows:,} rows", advice)
+    require(n_bytes, device, f"A batch of {n_rows:,} rows", advice)

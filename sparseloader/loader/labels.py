@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from ..errors import listing
-from ..kernels.memory import upload
 from ..store.labels import encode_labels, names_on_all_ranks
 from ..store.shard import Shard
 from ..store.store import CSRStore
@@ -31,12 +30,20 @@ class RowValues:
     def row_bytes(self) -> int:
         return int(np.prod(self.values.shape[1:])) * self.dtype.itemsize
 
-    def take(self, rows: np.ndarray, index: Tensor) -> Tensor:
-        """The values of `rows`, on the device of `index`, which holds the same numbers."""
-        if isinstance(self.values, Tensor):
-            return self.values.index_select(0, index).to(self.dtype)
+    @property
+    def on_host(self) -> bool:
+        return isinstance(self.values, np.ndarray)
+
+    def take(self, rows: np.ndarray) -> Tensor:
+        """The values of `rows`, if they are on the host."""
+        assert isinstance(self.values, np.ndarray)
         taken = self.values.take(rows, axis=0).astype(_NUMPY_TYPE[self.dtype], copy=False)
-        return upload(np.asarray(taken), index.device)
+        return torch.from_numpy(np.asarray(taken))
+
+    def look_up(self, index: Tensor) -> Tensor:
+        """The same, if they are on the device of `index`."""
+        assert isinstance(self.values, Tensor)
+        return self.values.index_select(0, index).to(self.dtype)
 
 
 _NUMPY_TYPE = {torch.int64: np.int64, torch.float32: np.float32}

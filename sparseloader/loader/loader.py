@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from copy import copy, deepcopy
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -16,16 +16,15 @@ from ..store.devices import DeviceLike, resolve_device
 from ..store.indexing import host_rows
 from ..store.store import CSRStore
 from . import state
-from .arguments import choose_outputs, named_stores, require_distinct_keys, require_room
-from .feed import Batch, Feed, Window, next_ordinary
+from .arguments import named_stores, require_distinct_keys, require_room
+from .batches import Batch, Batches
 from .labels import Names, encode_annotations, keyed
-from .order import Order
-from .plan import Batching, Cursor
-from .ranks import Ranks
-from .sampling import sampling_weights
-from .schedule import Pass, Place, Schedule
-from .shared_schedule import SharedSchedule
-from .shares import share_epochs
+from .outputs import choose_output
+from .plan import Batching, Cursor, Remaining
+from .ranks import Ranks, share_epochs
+from .samplers import Order
+from .samplers.weighted import sampling_weights
+from .schedule import Pass, Place, Schedule, SharedSchedule
 
 
 class SparseLoader(IterableDataset[Batch]):
@@ -140,8 +139,13 @@ class SparseLoader(IterableDataset[Batch]):
         obs, obsm = keyed(obs, "obs"), keyed(obsm, "obsm")
         require_distinct_keys([*stores, "index", *obs, *obsm])
         target = first._matrix.layout.loader_device if device is None else resolve_device(device)
-        outputs = choose_outputs(stores, output, dtype, max_length)
-        require_room(outputs, min(batching.batch_size, length), target)
+        matrices = {
+            key: (one._matrix, choose_output(one._matrix, output, dtype, max_length))
+            for key, one in stores.items()
+        }
+        require_room(
+            (made for _, made in matrices.values()), min(batching.batch_size, length), target
+        )
         shard = first._matrix.shard
         labels, self.categories = encode_annotations(
             first,
@@ -152,7 +156,7 @@ class SparseLoader(IterableDataset[Batch]):
             first.device if first.device.type == "cpu" else target,
             None if ranks.world_size == 1 else shard,
         )
-        self._feed, self._batch_size = Feed(outputs, labels, target), batching.batch_size
+        self._batches, self._seed = Batches(matrices, labels, target, batching.batch_size), seed
         self._share = share_epochs(shard, order, batching, ranks)
         self._schedule = SharedSchedule(Schedule(self._share.length))
         #: How far this process's latest pass has come, unless the schedule has moved since.
@@ -218,14 +222,14 @@ class SparseLoader(IterableDataset[Batch]):
 
     def _own_pass(self) -> Iterator[Batch]:
         with self._schedule.edit() as schedule:
-            self._share.plan_from(schedule.start)  # if there is no plan, no epoch is used up
+            planned = self._share.plan_from(schedule.next_start)  # if it fails, no epoch is used up
             this = schedule.begin()
         self._progress = Place(this.epoch, this.start)
-        yield from self._run(this, None)
+        yield from self._run(this, planned, None)
 
     def _worker_pass(self, worker: Any) -> Iterator[Batch]:
         """Workers take the steps in turn. They prefetch at once, so the pass is fixed here."""
-        if not self._feed.on_host:
+        if not self._batches.on_host:
             raise RuntimeError(
                 "this loader makes its batches on the GPU, where DataLoader workers aren't needed "
                 "and can't run. Use num_workers=0, or iterate the loader directly."
@@ -235,33 +239,27 @@ class SparseLoader(IterableDataset[Batch]):
         self._worker_passes += 1
         token, n_steps = f"{worker.seed - worker.id}/{self._worker_passes}", len(self)
         with self._schedule.edit() as schedule:
-            crew = schedule.join(token, worker.id, worker.num_workers, n_steps, resumed)
-        if resumed is None and crew.this is not None:
-            self._progress = Place(crew.this.epoch, crew.this.start)
-            return self._run(crew.this, worker)
+            group = schedule.join(token, worker.id, worker.num_workers, n_steps, resumed)
+        if resumed is None and group.this is not None:
+            self._progress = Place(group.this.epoch, group.this.start)
+            return self._run(group.this, self._share.plan_from(group.this.start), worker)
         self._progress = resumed
-        return self._resumed_worker_pass(crew.serial, worker)
+        return self._resumed_worker_pass(group.serial, worker)
 
-    def _resumed_worker_pass(self, crew: int, worker: Any) -> Iterator[Batch]:
+    def _resumed_worker_pass(self, group: int, worker: Any) -> Iterator[Batch]:
         # StatefulDataLoader asks for no batch until every worker has its state.
         with self._schedule.edit() as schedule:
-            this = schedule.pass_of(crew)
+            this = schedule.pass_of(group)
         if this is None:
             raise RuntimeError("workers take a state only through torchdata's StatefulDataLoader")
-        yield from self._run(this, worker)
+        yield from self._run(this, self._share.plan_from(this.start), worker)
 
-    def _run(self, this: Pass, worker: Any) -> Iterator[Batch]:
-        share, rank = self._share, self._share.rank
-        plan, first = share.plan_from(this.start)
-        steps, last = range(first, plan.n_steps), plan.n_steps - 1
+    def _run(self, this: Pass, remaining: Remaining, worker: Any) -> Iterator[Batch]:
+        share, steps, last = self._share, remaining.steps, remaining.steps.stop - 1
 
         def complete() -> None:
             with self._schedule.edit() as schedule:
                 schedule.complete(this)
-
-        def window(steps: range) -> Window:
-            positions, sizes = plan.batches(steps, rank)
-            return share.order(this.epoch, positions), sizes
 
         if not steps:
             complete()
@@ -271,13 +269,14 @@ class SparseLoader(IterableDataset[Batch]):
             steps = steps[
                 (worker.id - this.first_worker) % worker.num_workers :: worker.num_workers
             ]
-        cursor = Cursor(this.epoch, plan, share.length)
-        batches = self._feed.batches(window, steps, self._batch_size, worker is not None)
+        cursor = Cursor(this.epoch, remaining.plan, share.length)
+        rows_of = partial(remaining.rows, epoch=this.epoch)
+        batches = self._batches.of(rows_of, steps, self._seed, this.epoch, worker is not None)
         with closing(batches):
             # The cursor moves, and the epoch completes, before a batch is handed out: a training
             # loop may stop after the last one without asking for more.
             for step in steps:
-                made = [next_ordinary(batches)]
+                made = [_next_ordinary(batches)]
                 cursor.step, self._progress = step, cursor
                 if step == last:
                     complete()
@@ -285,5 +284,13 @@ class SparseLoader(IterableDataset[Batch]):
 
     @cached_property
     def _fingerprint(self) -> str:
-        matrix, _ = next(iter(self._feed.matrices.values()))
+        matrix, _ = next(iter(self._batches.matrices.values()))
         return self._share.fingerprint(matrix)
+
+
+def _next_ordinary(batches: Iterator[Batch]) -> Batch:
+    """The next batch, made outside inference mode: those made along with it may be trained on."""
+    if not torch.is_inference_mode_enabled():
+        return next(batches)
+    with torch.inference_mode(False):
+        return next(batches)

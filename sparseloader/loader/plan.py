@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from .samplers import Sampler
 from .schedule import Place
 
 
@@ -22,7 +23,7 @@ class Batching:
 @dataclass(frozen=True)
 class Plan:
     """From position `origin` on: `full_steps` of whole batches, then `tail_steps` that share
-    `tail_rows` evenly, the larger batches first. Batches are dealt to the ranks in turn."""
+    `tail_rows` evenly, the larger batches first. Batches go to the ranks in turn."""
 
     origin: int
     batch_size: int
@@ -127,6 +128,21 @@ def _step_at(plan: Plan | ShardPlan, position: int) -> int | None:
     """The step that starts at `position`, if one does."""
     step = bisect_left(range(plan.n_steps), position, key=plan.position)
     return step if plan.position(step) == position else None
+
+
+@dataclass(frozen=True)
+class Remaining:
+    """The steps that one rank has left in an epoch."""
+
+    plan: Plan | ShardPlan
+    steps: range
+    rank: int
+    sampler: Sampler
+
+    def rows(self, steps: range, epoch: int) -> tuple[np.ndarray, list[int]]:
+        """The row numbers of some of them, end to end, and the size of each batch."""
+        units, sizes = self.plan.batches(steps, self.rank)
+        return self.sampler.rows(units, epoch), sizes
 
 
 @dataclass

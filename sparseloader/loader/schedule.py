@@ -2,10 +2,22 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+import contextlib
+import json
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, replace
+from multiprocessing import context, util
+from pathlib import Path
 from typing import Any, NamedTuple
 
-_REMEMBERED_CREWS = 8
+from filelock import FileLock
+from torch.utils.data import get_worker_info
+
+_REMEMBERED_GROUPS = 8
 _PREFETCH = 2  # batches that a DataLoader asks of each worker in advance, by default
 _NEVER = -1  # the revision of a pass whose end doesn't move the schedule
 
@@ -27,7 +39,7 @@ class Pass(NamedTuple):
 
 
 @dataclass
-class Crew:
+class WorkerGroup:
     """The DataLoader workers that make one pass together."""
 
     serial: int
@@ -50,12 +62,14 @@ class Schedule:
     revision: int = 0
     #: Whether the latest pass was made by workers, and if so whether it is "open" or "complete".
     workers: str | None = None
-    crews: list[Crew] = field(default_factory=list)
+    groups: list[WorkerGroup] = field(default_factory=list)
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Schedule:
-        crews = [Crew(**c | {"this": c["this"] and Pass(*c["this"])}) for c in fields["crews"]]
-        return replace(cls(**fields), crews=crews)
+        groups = [
+            WorkerGroup(**c | {"this": c["this"] and Pass(*c["this"])}) for c in fields["groups"]
+        ]
+        return replace(cls(**fields), groups=groups)
 
     def set_epoch(self, epoch: int) -> None:
         self._move(epoch, self.start if epoch == self.epoch else 0, pinned=True)
@@ -67,12 +81,17 @@ class Schedule:
         else:
             self._move(epoch, position, pinned=self.pinned and self.epoch == epoch)
 
+    @property
+    def next_start(self) -> int:
+        """Where the next pass starts. Unless pinned, an epoch's end is the next one's start."""
+        return 0 if self.start == self.length and not self.pinned else self.start
+
     def begin(self) -> Pass:
         self.workers = None
         if self.pinned:
             return Pass(self.epoch, self.start, self.revision)
-        finished = 0 < self.start == self.length
-        epoch, start = (self.epoch + 1, 0) if finished else (self.epoch, self.start)
+        start = self.next_start
+        epoch = self.epoch + (start != self.start)
         self._move(epoch + 1, 0, pinned=False)
         return Pass(epoch, start, self.revision)
 
@@ -84,30 +103,30 @@ class Schedule:
 
     def join(
         self, token: str, worker: int, n_workers: int, n_steps: int, resumed: Place | None
-    ) -> Crew:
+    ) -> WorkerGroup:
         """Add a worker to those that share `token`. The first of them begins their pass; or, if
         they were given states, the last, since only all the states together say where it starts.
         """
-        crew = next((c for c in reversed(self.crews) if c.token == token), None)
-        if crew is None or worker in crew.joined:
-            crew = Crew(self.crews[-1].serial + 1 if self.crews else 0, token)
-            self.crews = [*self.crews[-_REMEMBERED_CREWS:], crew]
-        crew.joined.append(worker)
+        group = next((c for c in reversed(self.groups) if c.token == token), None)
+        if group is None or worker in group.joined:
+            group = WorkerGroup(self.groups[-1].serial + 1 if self.groups else 0, token)
+            self.groups = [*self.groups[-_REMEMBERED_GROUPS:], group]
+        group.joined.append(worker)
         if resumed is not None:
-            crew.resumed.append([*resumed, worker])
-            if len(crew.joined) == n_workers:
-                crew.this, self.workers = self._begin_resumed(crew, n_workers, n_steps), "open"
-        elif crew.this is None:
-            crew.this, self.workers = self.begin(), "open"
-        return crew
+            group.resumed.append([*resumed, worker])
+            if len(group.joined) == n_workers:
+                group.this, self.workers = self._begin_resumed(group, n_workers, n_steps), "open"
+        elif group.this is None:
+            group.this, self.workers = self.begin(), "open"
+        return group
 
     def pass_of(self, serial: int) -> Pass | None:
-        return next((crew.this for crew in self.crews if crew.serial == serial), None)
+        return next((group.this for group in self.groups if group.serial == serial), None)
 
-    def _begin_resumed(self, crew: Crew, n_workers: int, n_steps: int) -> Pass:
+    def _begin_resumed(self, group: WorkerGroup, n_workers: int, n_steps: int) -> Pass:
         # A worker's state is the place after its own latest batch. So the furthest is the
         # loader's, and the DataLoader turns next to the worker after that one.
-        epoch, position, last_worker = max(crew.resumed)
+        epoch, position, last_worker = max(group.resumed)
         self.resume(epoch, position)
         finished = position == self.length
         if finished and not self.pinned:
@@ -122,3 +141,86 @@ class Schedule:
     def _move(self, epoch: int, start: int, pinned: bool) -> None:
         self.epoch, self.start, self.pinned, self.workers = epoch, start, pinned, None
         self.revision += 1
+
+
+_LIVE: weakref.WeakSet[SharedSchedule] = weakref.WeakSet()
+
+
+class SharedSchedule:
+    """A schedule that a loader shares with its copies in DataLoader workers.
+
+    Workers are copies that may last only one pass, so what they learn must get back to the
+    original. The schedule is an ordinary object until its process is about to fork or spawn. From
+    then on it lives in a small temporary file, under a lock that dies with its holder. Only
+    workers follow it there: any other copy, such as a rank's, goes on from its own snapshot.
+    """
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule, self._owner = schedule, os.getpid()
+        self._file: Path | None = None
+        _LIVE.add(self)
+
+    @contextlib.contextmanager
+    def edit(self) -> Iterator[Schedule]:
+        self._claim()
+        if self._file is None:
+            if self._owner != os.getpid():
+                raise RuntimeError(
+                    "DataLoader workers agree on epochs through a temporary file, and none could "
+                    "be written. Set TMPDIR to a writable folder, or use num_workers=0."
+                )
+            yield self._schedule
+            return
+        with FileLock(self._file.with_suffix(".lock")):
+            self._schedule = _read(self._file)
+            yield self._schedule
+            _write(self._file, self._schedule)
+
+    def publish(self) -> None:
+        """Put the schedule where workers will find it, and bring the snapshot up to date."""
+        self._claim()
+        if self._owner != os.getpid():
+            return
+        with contextlib.suppress(OSError):  # `edit` reports it, if a worker does come
+            if self._file is None:
+                folder = Path(tempfile.mkdtemp(prefix="sparseloader-"))
+                # Unlike atexit, this runs in multiprocessing's children, and only in the owner.
+                util.Finalize(self, shutil.rmtree, (folder, True), exitpriority=-1)
+                _write(folder / "schedule.json", self._schedule)
+                self._file = folder / "schedule.json"
+            else:
+                self._schedule = _read(self._file)
+
+    def _claim(self) -> None:
+        if self._owner != os.getpid() and get_worker_info() is None:
+            self._owner, self._file = os.getpid(), None
+
+    def __getstate__(self) -> dict[str, Any]:
+        if context.get_spawning_popen() is not None:
+            self.publish()
+            return vars(self)
+        with self.edit() as schedule:  # a deep copy or a pickle is a loader of its own
+            return {"_schedule": schedule, "_owner": None, "_file": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _owner=state["_owner"] or os.getpid())
+        _LIVE.add(self)
+
+
+def _read(file: Path) -> Schedule:
+    return Schedule.from_json(json.loads(file.read_text()))
+
+
+def _write(file: Path, schedule: Schedule) -> None:
+    draft = file.with_suffix(".new")
+    draft.write_text(json.dumps(asdict(schedule)))
+    draft.replace(file)
+
+
+def _publish_all() -> None:
+    for shared in list(_LIVE):
+        shared.publish()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_publish_all)

@@ -11,7 +11,7 @@ import scipy.sparse as sp
 from ..store.arguments import whole_number
 from ..store.labels import group_codes
 from ..store.store import CSRStore
-from .permutation import derive_key, permute
+from .samplers.shuffled import derive_key, permute
 
 _REFINEMENTS = 4
 

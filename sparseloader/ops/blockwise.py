@@ -124,12 +124,10 @@ def dense_blocks(
 ) -> Iterator[tuple[slice, Tensor]]:
     """Gathered rows and their place, few enough at a time for a result `width` wide as well."""
     n_columns, memory = matrix.shape[1], Recycler(matrix.device)
-    for block in matrix.blocks(rows, max_rows=max(1, BLOCK_CELLS // max(n_columns, width))):
-        out = memory.empty((block.csr.n_rows, n_columns), dtype)
-        if n_columns:
-            gather = matrix.backend.gather(block.csr, block.form, dtype, matrix.real_type(dtype))
-            gather(torch.arange(len(out), device=matrix.device), out)
-        yield block.span, out
+    for span in matrix.spans(rows, max_rows=max(1, BLOCK_CELLS // max(n_columns, width))):
+        out = memory.empty((span.stop - span.start, n_columns), dtype)
+        matrix.write_dense(np.arange(span.start, span.stop) if rows is None else rows[span], out)
+        yield span, out
 
 
 def _sparse_blocks(

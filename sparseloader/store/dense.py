@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.interface import Gather
 from ..kernels.memory import Recycler, upload
 from .devices import require
 from .indexing import device_rows
@@ -21,9 +21,9 @@ def dense_rows(
 ) -> Tensor:
     """`CSRStore.gather`."""
     (n_rows, n_columns), device = matrix.shape, matrix.device
-    direct = matrix.gather(dtype)
-    gather = direct or _by_blocks(matrix, dtype)
-    numbers = device_rows(rows, n_rows, device if direct else torch.device("cpu"), check)
+    gather = matrix.gather(dtype)
+    # Rows that must first be unpacked or read are sized on the host.
+    numbers = device_rows(rows, n_rows, device if gather else torch.device("cpu"), check)
     shape = (*numbers.shape, n_columns)
     if out is None:
         what = f"A dense batch of {numbers.numel():,} x {n_columns:,}"
@@ -34,32 +34,19 @@ def dense_rows(
         torch.autograd.graph.increment_version(out)  # autograd can't see a kernel's writes
     if out.numel():
         flat = numbers.ndim == 1
-        gather(numbers if flat else numbers.view(-1), out if flat else out.view(-1, n_columns))
+        arrays = (numbers, out) if flat else (numbers.view(-1), out.view(-1, n_columns))
+        (gather or partial(_through_windows, matrix))(*arrays)
     return out
 
 
-def _by_blocks(matrix: Matrix, dtype: torch.dtype) -> Gather:
-    """The gather of a layout whose rows must first be unpacked or read.
-
-    That takes their lengths, so this one is given its rows on the host.
-    """
-    n_rows, real = matrix.shape[0], matrix.real_type(dtype)
-
-    def run(rows: Tensor, out: Tensor) -> None:
-        numbers = rows.numpy()
-        valid = (-n_rows <= numbers) & (numbers < n_rows)
-        places = np.flatnonzero(valid)
-        if not valid.all():
-            out.zero_()
-        for block in matrix.blocks(numbers[valid] % max(n_rows, 1)):
-            # The rows between this block's that were out of range get a number that still is.
-            chosen = places[block.span] - places[block.span.start]
-            local = np.full(chosen[-1] + 1, len(chosen))
-            local[chosen] = np.arange(len(chosen))
-            gather = matrix.backend.gather(block.csr, block.form, dtype, real)
-            gather(upload(local, out.device), out[places[block.span.start] :][: len(local)])
-
-    return run
+def _through_windows(matrix: Matrix, rows: Tensor, out: Tensor) -> None:
+    """As a gather does, it counts negative rows from the end, and zeroes those out of range."""
+    numbers, n_rows = rows.numpy(), matrix.shape[0]
+    valid = (-n_rows <= numbers) & (numbers < n_rows)
+    if valid.any():
+        matrix.write_dense(np.where(valid, numbers, numbers[valid.argmax()]) % n_rows, out)
+    if not valid.all():
+        out.index_fill_(0, upload(np.flatnonzero(~valid), out.device), 0)
 
 
 def _check_out(out: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -17,10 +17,11 @@ from ..kernels.form import Form
 from ..kernels.interface import Backend, Gather
 from ..kernels.memory import Recycler, upload
 from .devices import require
-from .layouts.interface import Layout
+from .layouts.interface import Allocate, Layout
 from .layouts.plain import build_plain, drop_zeros
 from .shard import Shard
 from .views import magnitudes
+from .window import Window, bind_gather
 
 #: Entries in a block, unless a caller says otherwise. The portable kernels need 200 MB for one.
 BLOCK_NNZ = 1 << 22
@@ -45,7 +46,7 @@ class Matrix:
 
     def __getstate__(self) -> dict[str, Any]:
         # Bound kernels and buffers belong to this process.
-        return {name: value for name, value in vars(self).items() if name != "_gathers"}
+        return {name: value for name, value in vars(self).items() if name != "_kernels"}
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -70,6 +71,41 @@ class Matrix:
         """Every shard's `item`; collective if this is a shard."""
         return [item] if self.shard is None else self.shard.collect(item)
 
+    def window(self, rows: np.ndarray, device: torch.device) -> Window:
+        """These rows, where the kernels of `device` can read them."""
+        return self.fetch(rows, device).sent(device, partial(upload, device=device))
+
+    def fetch(
+        self, rows: np.ndarray, device: torch.device, allocate: Allocate | None = None
+    ) -> Window:
+        """The first half of `window`, which `Window.sent` completes. Unless the rows come from
+        another GPU it makes no CUDA call, so that a background thread may do it."""
+        layout, form, places = self.layout, self.form, rows
+        if self.is_fetched_for(device):
+            distinct, places = np.unique(rows, return_inverse=True)  # in order, for the disk's sake
+            layout, form = layout.take(distinct, allocate), self.form_of(distinct)
+        return Window(self, rows, layout, form, places, torch.from_numpy(places))
+
+    def is_fetched_for(self, device: torch.device) -> bool:
+        return self.layout.on_disk or self.layout.device != device
+
+    def spans(
+        self, rows: np.ndarray | None, max_nnz: int = BLOCK_NNZ, max_rows: int = BLOCK_ROWS
+    ) -> Iterator[slice]:
+        """All rows, or these, in order and in bounded runs. A longer row comes alone."""
+        layout = self.layout
+        start, count = 0, layout.n_rows if rows is None else len(rows)
+        while start < count:
+            stop = min(start + max_rows, count)
+            if rows is None:
+                ends, limit = layout.offsets[start + 1 : stop + 1], layout.offsets[start] + max_nnz
+            else:
+                lengths = layout.lengths(rows[start : min(stop, start + 65536)])
+                ends, limit = np.cumsum(lengths), max_nnz
+            span = slice(start, start + max(1, int(np.searchsorted(ends, limit, side="right"))))
+            yield span
+            start = span.stop
+
     def blocks(
         self,
         rows: np.ndarray | None = None,
@@ -77,22 +113,18 @@ class Matrix:
         max_nnz: int = BLOCK_NNZ,
         max_rows: int = BLOCK_ROWS,
     ) -> Iterator[Block]:
-        """All rows, or these, in order and in bounded pieces. A longer row comes alone."""
-        layout, allocate = self.layout, Recycler(self.device).empty
-        start, count = 0, layout.n_rows if rows is None else len(rows)
-        while start < count:
-            stop = min(start + max_rows, count)
-            if rows is None:
-                ends, limit = layout.offsets[start + 1 : stop + 1], layout.offsets[start] + max_nnz
-            else:
-                ends, limit = (
-                    np.cumsum(layout.lengths(rows[start : min(stop, start + 65536)])),
-                    max_nnz,
-                )
-            span = slice(start, start + max(1, int(np.searchsorted(ends, limit, side="right"))))
+        """The rows of each of `spans`, as plain arrays."""
+        allocate = Recycler(self.device).empty
+        for span in self.spans(rows, max_nnz, max_rows):
             chosen = span if rows is None else rows[span]
-            yield Block(span, layout.read(chosen, allocate), self.form_of(chosen))
-            start = span.stop
+            yield Block(span, self.layout.read(chosen, allocate), self.form_of(chosen))
+
+    def write_dense(self, rows: np.ndarray, out: Tensor) -> None:
+        """``out[k] = y[rows[k]]``, on any layout and tier, with bounded temporaries."""
+        for span in self.spans(rows) if out.numel() else ():
+            window = self.window(rows[span], self.device)
+            for gather, index, _ in window.gathers(out.dtype, [len(window.rows)]):
+                gather(index, out[span])
 
     def form_of(self, rows: np.ndarray | slice) -> Form:
         """The form of these rows alone."""
@@ -185,19 +217,25 @@ class Matrix:
                 f"{magnitudes.limit_of(dtype):.6g}. Ask for a wider type, or scale them down first."
             )
 
-    def gather(self, dtype: torch.dtype) -> Gather | None:
-        """The layout's own gather, if it has one, once `dtype` has been checked."""
-        if dtype not in self._gathers:
-            self.check_output(dtype)
-            gather = self.layout.gather(self.form, dtype, self.real_type(dtype))
+    def bound(self, bind: Callable[..., Any], dtype: torch.dtype) -> Any:
+        """``bind(layout, form, dtype, real)``, a kernel over the whole matrix, made once."""
+        if (bind, dtype) not in self._kernels:
+            kernel = bind(self.layout, self.form, dtype, self.real_type(dtype))
             # Its operands may next be used on another stream.
             if self.device.type == "cuda" and self.form.vectors:
                 torch.cuda.current_stream(self.device).synchronize()
-            self._gathers[dtype] = gather
-        return self._gathers[dtype]
+            self._kernels[bind, dtype] = kernel
+        return self._kernels[bind, dtype]
+
+    def gather(self, dtype: torch.dtype) -> Gather | None:
+        """The layout's own gather, if it has one, once `dtype` has been checked."""
+        if dtype not in self._kernels:
+            self.check_output(dtype)
+            self._kernels[dtype] = self.bound(bind_gather, dtype)
+        return self._kernels[dtype]
 
     @cached_property
-    def _gathers(self) -> dict[torch.dtype, Gather | None]:
+    def _kernels(self) -> dict[Any, Any]:
         return {}
 
     def is_within(self, limit: float) -> bool:

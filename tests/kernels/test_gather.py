@@ -1,8 +1,10 @@
 import mmap
+from dataclasses import replace
 from importlib import import_module
 
 import numpy as np
 import pytest
+import scipy.sparse as sp
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -191,3 +193,39 @@ def test_offsets_past_32_bits(kernels, device, boundary):
     taken = torch.empty(2, dtype=torch.uint8)
     kernels.take(csr.indptr, csr.data, torch.tensor([csr.n_rows - 1]), torch.tensor([0, 2]), taken)
     assert taken.tolist() == [4, 5]
+
+
+@pytest.mark.parametrize("value_type", [torch.uint8, torch.int16], ids=str)
+@pytest.mark.parametrize("large", [0, 0.002, 0.02, 0.9], ids="{:.1%} large".format)
+def test_long_rows_of_counts_are_logged_alike_with_and_without_a_table(
+    kernels, device, value_type, large
+):
+    rng = np.random.default_rng(0)
+    dense = rng.integers(1, 64, (6, 9000)) * (
+        rng.random((6, 9000)) < np.c_[[1, 0.5, 0.1, 0.01] + [0.3] * 2]
+    )
+    others = [64, 65, 255] if value_type == torch.uint8 else [64, 256, 1025, -1]
+    dense = np.where(
+        (dense != 0) & (rng.random(dense.shape) < large), rng.choice(others, dense.shape), dense
+    )
+    x, factors = sp.csr_matrix(dense), rng.uniform(0.1, 0.9, (2, 6))
+    arrays = (x.indptr.astype(np.int64), x.indices.astype(np.uint16), x.data)
+    indptr, indices, data = (torch.from_numpy(array) for array in arrays)
+    csr = Csr(indptr.to(device), indices.to(device), data.to(value_type).to(device), 9000)
+    before, after = torch.from_numpy(factors).to(device)
+    form, rows = Form(row_factor=before, log1p=True, row_scale=after), [3, 0, 5, 1, 2, 4]
+    out = gathered(kernels, csr, rows, form=form, offset=3).cpu()
+    expected = np.log1p(dense * factors[0, :, None]) * factors[1, :, None]
+    np.testing.assert_allclose(out, expected[rows], rtol=2e-6)
+    by_column = replace(form, column_factor=before.new_ones(9000))
+    assert torch.equal(out, gathered(kernels, csr, rows, form=by_column).cpu())
+
+
+def test_the_fastest_share_is_streamed_until_another_proves_faster():
+    streaming = import_module("sparseloader.kernels.cpu.gather").Streaming()
+    for best in (1.0, 0.0, 0.5):
+        used = []
+        for _ in range(streaming.ROUND):
+            used.append(streaming.share)
+            streaming.record(1 + abs(streaming.share - best))
+        assert used.count(best) > 0.95 * len(used)

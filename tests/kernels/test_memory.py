@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 
@@ -52,3 +54,11 @@ def test_few_idle_buffers_are_kept(recycler):
     tensors = [recycler.empty(SHAPE, torch.float32) for _ in range(20)]
     tensors.clear()
     assert len(recycler._idle) == 3
+
+
+def test_giving_memory_back_runs_no_python_code_that_could_swallow_ctrl_c(recycler):
+    tensor, calls = recycler.empty(SHAPE, torch.float32), []
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
+    del tensor
+    sys.setprofile(None)
+    assert (len(recycler._idle), calls) == (1, [])

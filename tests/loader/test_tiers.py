@@ -1,6 +1,8 @@
 """Layout and tier never change a result."""
 
 import gc
+import multiprocessing
+import os
 import pickle
 import shutil
 import threading
@@ -13,8 +15,8 @@ from torch.utils.data import DataLoader
 
 import sparseloader as sl
 from sparseloader.folder import rows as disk
-from sparseloader.loader import feed, staging
-from sparseloader.loader.background import THREAD_NAME
+from sparseloader.prefetch import THREAD_NAME
+from sparseloader.store.matrix import Matrix
 from tests.matrices import as_numpy, counts
 
 MATRIX = counts(301, 203, high=30).tolil()
@@ -38,9 +40,9 @@ def folders(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def small_windows(monkeypatch):
-    monkeypatch.setattr(feed, "_FETCHED_NNZ", 4000)
-    monkeypatch.setattr(staging, "_CPU_PIECE_NNZ", 1500)
-    monkeypatch.setattr(staging, "_DEVICE_PIECE_NNZ", 1500)
+    monkeypatch.setattr("sparseloader.loader.batches.FETCHED_NNZ", 4000)
+    monkeypatch.setattr("sparseloader.store.window.CPU_PIECE_NNZ", 1500)
+    monkeypatch.setattr("sparseloader.store.window.DEVICE_PIECE_NNZ", 1500)
     monkeypatch.setattr(disk, "_COPY_BYTES", 5000)
 
 
@@ -55,11 +57,9 @@ def store(request, folders, device, backend, monkeypatch):
     folder = folders / ("packed" if "packed" in tier else "plain")
     if "host" in tier:  # from CPU to CPU, the loader would have no reason to fetch
         monkeypatch.setattr(
-            staging.Stager,
-            "fetches",
-            property(
-                lambda s: s.matrix.layout is made._matrix.layout or s.matrix.device != s.device
-            ),
+            Matrix,
+            "is_fetched_for",
+            lambda m, device: m.layout is made._matrix.layout or m.device != device,
         )
     made = sl.load(folder, device="cpu" if "host" in tier else device, mmap="disk" in tier)
     return made
@@ -145,27 +145,47 @@ def fetch_threads():
 
 
 def test_an_abandoned_pass_leaves_no_thread_or_window(folders, monkeypatch):
-    windows, fetch = [], staging.Stager.fetch
+    windows, fetch = [], Matrix.fetch
 
-    def watched(stager, rows):
-        fetched = fetch(stager, rows)
-        windows.append((weakref.ref(fetched[0].layout), threading.current_thread().name))
+    def watched(*arguments):
+        fetched = fetch(*arguments)
+        windows.append((weakref.ref(fetched.layout), threading.current_thread().name))
         return fetched
 
-    monkeypatch.setattr(staging.Stager, "fetch", watched)
+    monkeypatch.setattr(Matrix, "fetch", watched)
     loader = sl.SparseLoader(sl.load(folders / "plain", mmap=True), 16)
     gc.disable()
     try:
         batches = iter(loader)
         assert not fetch_threads()
-        next(batches)
+        for _ in range(8):
+            next(batches)
         assert len(fetch_threads()) == 1
         del batches
         assert not fetch_threads()
-        assert windows
-        assert all(window() is None and name.startswith(THREAD_NAME) for window, name in windows)
+        assert all(window() is None for window, _ in windows)
+        assert {name.startswith(THREAD_NAME) for _, name in windows[1:]} == {True}
     finally:
         gc.enable()
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="forks")
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+def test_a_fork_cannot_go_on_with_its_parents_iteration(folders):
+    loader = sl.SparseLoader(sl.load(folders / "plain", mmap=True, device="cpu"), 16)
+    batches = iter(loader)
+    next(batches)
+
+    def in_child():
+        with pytest.raises(RuntimeError, match="Begin a new one"):
+            list(batches)
+        assert np.array_equal(np.concatenate([batch["X"] for batch in loader]), DENSE)
+
+    child = multiprocessing.get_context("fork").Process(target=in_child, daemon=True)
+    child.start()
+    child.join(120)
+    assert child.exitcode == 0
+    assert len(list(batches)) == len(loader) - 1
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """What test_driver.py runs in the process that has the stand-in driver."""
 
-from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -10,7 +9,6 @@ import torch
 import sparseloader as sl
 from sparseloader.kernels import cuda
 from sparseloader.kernels.form import Form
-from sparseloader.loader.feed import Feed
 from tests.cuda import exercises
 from tests.cuda.driver import HOME, install
 from tests.cuda.exercises import gather
@@ -88,7 +86,7 @@ def several_matrices(driver):
 def csr_output(driver):
     batches = list(_loader(_store(), 8, output="csr"))
     _check_epoch([batch | {"X": batch["X"].to_dense()} for batch in batches], X=DENSE)
-    assert [launch.kernel for launch in driver.launches] == ["take"] * 2  # indices, and values
+    assert [launch.kernel for launch in driver.launches] == ["sparse_rows"] * len(batches)
 
 
 @scenario
@@ -112,29 +110,6 @@ def launches_go_to_the_stores_device(driver):
     out = _store().gather([4, 2], dtype=torch.int32)  # a kernel that is not yet loaded
     np.testing.assert_array_equal(out, DENSE[[4, 2]])
     assert driver.device.value == 0
-
-
-@scenario
-def a_batch_is_made_on_the_stream_that_asks_for_it(driver):
-    loader = _loader(_store(), 8)
-    expected = [batch["index"].tolist() for batch in _loader(_store(), 8)]
-    feed = loader._feed
-
-    class OnGpu(Feed):  # it believes in a GPU, and has the CPU's feed do the work
-        def _from_windows(self, *arguments):
-            return feed._from_windows(*arguments)
-
-    loader._feed = replace(feed, device=torch.device("cuda", HOME))
-    object.__setattr__(loader._feed, "__class__", OnGpu)
-    driver.launches.clear()
-    batches, iterator = [], iter(loader)
-    for driver.stream in [0, 0, 64, 64, 64, 0, 128]:
-        batches.append(next(iterator))
-        assert driver.launches[-1].stream == driver.stream
-    assert next(iterator, None) is None
-    assert [batch["index"].tolist() for batch in batches] == expected
-    assert [launch.blocks for launch in driver.launches] == [50, 34, 10, 2]
-    _check_epoch(batches, X=DENSE)
 
 
 @scenario

@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from sparseloader.loader.order import MIXED_BLOCKS, Order
+from sparseloader.loader.samplers import Order
+from sparseloader.loader.samplers.shuffled import MIXED_BLOCKS, derive_key, uniform
 
 RARE = 1e-4  # the least p-value that passes; every draw is seeded
 
 
 def epoch_of(order, epoch=0):
-    return order(epoch, np.arange(order.length))
+    return order.sampler().rows(np.arange(order.length), epoch)
 
 
 @pytest.mark.parametrize("block_size", [1, 2, 7, 64])
@@ -31,7 +32,7 @@ def test_an_epoch_is_a_permutation(n, block_size):
 def test_a_row_depends_only_on_its_position(options):
     order = Order(5000, True, 1, **options)
     some = np.flatnonzero(np.random.default_rng(0).random(5000) < 0.1)
-    np.testing.assert_array_equal(order(2, some), epoch_of(order, 2)[some])
+    np.testing.assert_array_equal(order.sampler().rows(some, 2), epoch_of(order, 2)[some])
 
 
 # Checkpoints depend on these. Changing one needs a new state version.
@@ -49,7 +50,7 @@ def test_a_row_depends_only_on_its_position(options):
     ],
 )
 def test_pinned_orders(order, epoch, start, expected):
-    assert order(epoch, start + np.arange(len(expected))).tolist() == expected
+    assert order.sampler().rows(start + np.arange(len(expected)), epoch).tolist() == expected
 
 
 @pytest.mark.parametrize("n", [2, 3, 4, 5])
@@ -78,7 +79,7 @@ def test_nearby_seeds_and_epochs_are_unrelated():
 
 def test_billions_of_rows_need_no_table():
     n = 5_000_000_000
-    rows = Order(n, True, 0)(0, np.arange(n - 50_000, n))
+    rows = Order(n, True, 0).sampler().rows(np.arange(n - 50_000, n), 0)
     assert len(np.unique(rows)) == len(rows)
     assert stats.kstest(rows / n, "uniform").pvalue > RARE
 
@@ -88,6 +89,23 @@ def test_weights_set_each_rows_frequency():
     seen = np.bincount(epoch_of(Order(60_000, False, 0, weights=weights)) % 6, minlength=6)
     assert not seen[[0, 3, 5]].any()
     assert stats.chisquare(seen[[1, 2, 4]], [6000, 18_000, 36_000]).pvalue > RARE
+
+
+@pytest.mark.parametrize("n", [1, 2, 7, 8, 9, 1000, 65_537])
+@pytest.mark.parametrize("kind", ["even", "skewed", "mostly zero", "first", "last"])
+def test_a_weighted_draw_is_that_of_a_search_through_all_the_sums(n, kind):
+    rng, numbers = np.random.default_rng(n), np.arange(n)
+    weights = {
+        "even": np.ones(n),
+        "skewed": np.exp(rng.normal(0, 12, n)),
+        "mostly zero": (rng.random(n) < 0.01) + (numbers == n // 2),
+        "first": numbers == 0,
+        "last": numbers == n - 1,
+    }[kind].astype(np.float64)
+    units, sums = np.arange(20_000), np.cumsum(weights / weights.max())
+    expected = np.searchsorted(sums, uniform(units, derive_key(3, 1)) * sums[-1], side="right")
+    sampler = Order(n, False, 3, weights=weights).sampler()
+    np.testing.assert_array_equal(sampler.rows(units, 1), expected)
 
 
 def test_blocks_are_read_whole_and_mixed_in_each_batch():

@@ -1,0 +1,245 @@
+"""The batch path: sampler -> row numbers -> window -> output, many batches at a time.
+
+A window is *fetched* on the host, *sent* to the device, and then made into batches. Where the
+first two take time that training could use, a background thread fetches the next window meanwhile,
+and on a GPU that is sent as soon as it is there.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate, chain, pairwise, repeat
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..kernels.cpu.threads import work_alone
+from ..kernels.memory import Recycler, shared_empty, upload
+from ..kernels.torch_private import stream_handle
+from ..prefetch import Ahead
+from ..store.matrix import Matrix
+from ..store.window import Window
+from .labels import RowValues
+from .outputs.interface import Context, Output, separate
+from .transfer import PinnedBuffer, Transfer, Upload
+
+Batch = dict[str, Any]
+#: The row numbers of some steps, end to end, and the size of each batch.
+RowsOf = Callable[[range], tuple[np.ndarray, list[int]]]
+
+_WINDOW_ROWS = 1 << 16
+_WINDOW_BATCHES = 256
+_WINDOW_LABEL_BYTES = 16 << 20
+#: Entries in a window that comes from disk or host memory. Up to three are held at once.
+FETCHED_NNZ = 1 << 24
+#: A GPU is idle until the first window is there, so the first two are this many times smaller.
+_RAMP = (8, 2)
+
+
+@dataclass(frozen=True, eq=False)
+class _Steps:
+    """The rows of some steps: a window of each matrix, and the labels that the host holds."""
+
+    sizes: list[int]
+    index: Tensor
+    windows: dict[str, Window]
+    labels: dict[str, Tensor]
+    #: For a GPU: the memory that they were fetched into, and then their upload.
+    buffer: PinnedBuffer | None = None
+    upload: Upload | None = None
+
+    def single(self, start: int, stop: int) -> _Steps:
+        """The one batch of these rows."""
+        windows = {key: window[start:stop] for key, window in self.windows.items()}
+        labels = {key: values[start:stop] for key, values in self.labels.items()}
+        return _Steps([stop - start], self.index[start:stop], windows, labels)
+
+
+class Batches:
+    """Makes the batches of any rows, from these matrices and labels, on `device`."""
+
+    def __init__(
+        self,
+        matrices: dict[str, tuple[Matrix, Output]],
+        labels: dict[str, RowValues],
+        device: torch.device,
+        batch_size: int,
+    ) -> None:
+        self.matrices, self.labels, self.device = matrices, labels, device
+        self._batch_size = batch_size
+        self._memory = {key: Recycler(device).empty for key in matrices}
+        self._scratch = {key: Recycler(device).empty for key in matrices}
+        self._fetched = {
+            key: Recycler(matrix.device).empty for key, (matrix, _) in matrices.items()
+        }
+        self._idle_transfers: list[Transfer] = []
+
+        far = [matrix for matrix, _ in matrices.values() if matrix.is_fetched_for(device)]
+        # Rows that come from another GPU are taken on the training thread's stream there.
+        self._reads_ahead = all(m.device.type == "cpu" for m in far) and (
+            bool(far) or device.type == "cuda"
+        )
+        label_bytes = sum(values.row_bytes for values in labels.values())
+        limits = [_WINDOW_ROWS, _WINDOW_LABEL_BYTES // max(1, label_bytes)]
+        limits += [FETCHED_NNZ * m.layout.n_rows // max(1, m.layout.nnz) for m in far]
+        self._window_steps = min(max(1, min(limits) // batch_size), _WINDOW_BATCHES)
+        # What a window sends, by an estimate: some vectors for its rows, and some for the columns.
+        self._sent_row_bytes = 8 + label_bytes
+        self._sent_row_bytes += sum(32 + 1.2 * m.layout.nbytes / max(1, m.shape[0]) for m in far)
+        self._sent_bytes = 4096 + sum(48 * m.shape[1] for m in far)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Batches, (self.matrices, self.labels, self.device, self._batch_size)
+
+    @property
+    def on_host(self) -> bool:
+        devices = (self.device, *(matrix.device for matrix, _ in self.matrices.values()))
+        return all(device.type == "cpu" for device in devices)
+
+    def of(
+        self, rows_of: RowsOf, steps: range, seed: int, epoch: int, in_worker: bool
+    ) -> Generator[Batch, None, None]:
+        """A batch for each of `steps`."""
+        contexts = {
+            # A worker's batch leaves its process, so it starts in shared memory.
+            key: Context(seed, epoch, shared_empty if in_worker else memory, self._scratch[key])
+            for key, memory in self._memory.items()
+        }
+        make = partial(self._make, contexts=contexts, in_worker=in_worker)
+        with closing(_Queue(self, rows_of, steps)) as queue:
+            if self.device.type == "cuda":
+                yield from self._on_streams(queue, make)
+                return
+            for window in queue:
+                queue.look_ahead()
+                made = make(window)
+                del window  # so that a later fetch can reuse its memory
+                yield from made
+
+    def _on_streams(self, queue: _Queue, make: Callable[..., Iterator[Batch]]) -> Iterator[Batch]:
+        """Each batch is made on the stream that asks for it. What was made early on another is
+        not safe there, so while the stream keeps changing, batches are made one at a time."""
+        gpu = self.device.index
+        stream, changed = stream_handle(gpu), False
+        for window in queue:
+            assert window.upload is not None
+            window.upload.use()
+            one_at_a_time, changed, stream = changed, False, stream_handle(gpu)
+            made = make(window)
+            for start, stop in pairwise(accumulate(window.sizes, initial=0)):
+                if stream_handle(gpu) != stream:
+                    window.upload.use()
+                    stream, one_at_a_time, changed = stream_handle(gpu), True, True
+                if one_at_a_time:
+                    made = make(window.single(start, stop))
+                batch = [next(made)]
+                queue.look_ahead()  # now that the GPU has work
+                yield batch.pop()
+
+    def fetch(self, rows_of: RowsOf, task: tuple[range, PinnedBuffer | None]) -> _Steps:
+        """All the host's work for some steps."""
+        steps, buffer = task
+        (rows, sizes), windows = rows_of(steps), {}
+        for key, (matrix, _) in self.matrices.items():
+            pinned = buffer is not None and matrix.device.type == "cpu"
+            allocate = buffer.empty if buffer and pinned else self._fetched[key]
+            windows[key] = matrix.fetch(rows, self.device, allocate)
+        labels = {key: values.take(rows) for key, values in self.labels.items() if values.on_host}
+        return _Steps(sizes, torch.from_numpy(rows), windows, labels, buffer)
+
+    def send(self, fetched: _Steps, send: Callable[[Tensor], Tensor]) -> _Steps:
+        index = send(fetched.index)
+        windows = {
+            key: replace(window, index=index)
+            if window.places is window.rows
+            else window.sent(self.device, send)
+            for key, window in fetched.windows.items()
+        }
+        labels = {key: send(values) for key, values in fetched.labels.items()}
+        return _Steps(fetched.sizes, index, windows, labels)
+
+    def _make(
+        self, steps: _Steps, contexts: dict[str, Context], in_worker: bool
+    ) -> Iterator[Batch]:
+        columns = {
+            key: output.batches(steps.windows[key], steps.sizes, contexts[key])
+            for key, (_, output) in self.matrices.items()
+        }
+        # Kernels read `index`, and what was sent belongs to another stream: the user gets copies.
+        per_row = {"index": steps.index.clone()}
+        for key, values in self.labels.items():
+            if key not in steps.labels:
+                per_row[key] = values.look_up(steps.index)
+            else:
+                per_row[key] = steps.labels[key].to(values.dtype, copy=self.device.type == "cuda")
+        for key, whole in per_row.items():
+            parts = separate(whole, steps.sizes)
+            # Sending one part to another process would move the memory of them all.
+            columns[key] = map(torch.clone, parts) if in_worker else iter(parts)
+        named = list(columns.items())
+        for _ in steps.sizes:
+            yield {key: next(column) for key, column in named}
+
+    def cut(self, steps: range) -> Iterator[range]:
+        """The steps of each window."""
+        start = 0
+        for fraction in chain(_RAMP if self.device.type == "cuda" else (), repeat(1)):
+            if start >= len(steps):
+                return
+            stop = start + max(1, self._window_steps // fraction)
+            yield steps[start:stop]
+            start = stop
+
+
+class _Queue:
+    """The windows of one pass, on the device. The caller fetches the first one itself."""
+
+    def __init__(self, batches: Batches, rows_of: RowsOf, steps: range) -> None:
+        self._batches, self._fetch = batches, partial(batches.fetch, rows_of)
+        self._ahead: Ahead[Any, _Steps] | None = None
+        self._sent: _Steps | None = None
+        self._transfer = transfer = None
+        if batches.device.type == "cuda":
+            idle = batches._idle_transfers
+            self._transfer = transfer = idle.pop() if idle else Transfer(batches.device)
+        n_rows = min(len(steps), batches._window_steps) * batches._batch_size
+        n_bytes = batches._sent_bytes + int(n_rows * batches._sent_row_bytes)
+        self._tasks = (
+            (part, transfer and transfer.next_buffer(n_bytes)) for part in batches.cut(steps)
+        )
+
+    def __iter__(self) -> _Queue:
+        return self
+
+    def __next__(self) -> _Steps:
+        sent, self._sent = self._sent, None
+        if sent is not None:
+            return sent
+        ahead = self._ahead
+        return self._send(self._fetch(next(self._tasks)) if ahead is None else next(ahead))
+
+    def look_ahead(self) -> None:
+        """Start fetching later windows, and send the next one to a GPU if it has been fetched."""
+        if self._ahead is None:
+            if self._batches._reads_ahead:
+                # Where the CPU also makes the batches and trains, its other cores are taken.
+                on_start = work_alone if self._batches.device.type == "cpu" else None
+                self._ahead = Ahead(self._fetch, self._tasks, on_start=on_start)
+        elif self._transfer is not None and self._sent is None and self._ahead.is_ready:
+            self._sent = self._send(next(self._ahead))
+
+    def close(self) -> None:
+        is_quiet = self._ahead is None or self._ahead.close()
+        if self._transfer is not None and is_quiet:
+            self._batches._idle_transfers.append(self._transfer)
+
+    def _send(self, fetched: _Steps) -> _Steps:
+        if self._transfer is None or fetched.buffer is None:
+            return self._batches.send(fetched, partial(upload, device=self._batches.device))
+        with self._transfer.sending(fetched.buffer) as (send, sent):
+            return replace(self._batches.send(fetched, send), upload=sent)

@@ -1,0 +1,35 @@
+"""What a window's rows become. Each output is one class, and one entry of `OUTPUTS`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+
+from ...errors import listing
+from ...store.arguments import whole_number
+from ...store.matrix import Matrix
+from .dense import Dense
+from .interface import Output
+from .sparse import Ranked, Sparse
+
+#: ``of(matrix, dtype)`` checks that the matrix can be made into this output.
+OUTPUTS: dict[str, Callable[..., Output]] = {
+    "dense": Dense.of,
+    "csr": Sparse.of,
+    "ranked": Ranked.of,
+}
+
+
+def choose_output(matrix: Matrix, name: str, dtype: torch.dtype, max_length: int | None) -> Output:
+    """The output that the loader's arguments mean."""
+    if not isinstance(name, str) or name not in OUTPUTS:
+        *others, last = OUTPUTS
+        raise ValueError(f"output must be {listing(others)} or {last!r}, not {name!r}")
+    if max_length is not None and name != "ranked":
+        raise ValueError("max_length is only for output='ranked'")
+    if max_length is None and name == "ranked":
+        raise ValueError("output='ranked' needs max_length, the number of entries to keep a row")
+    matrix.check_output(dtype)
+    options = () if max_length is None else (whole_number("max_length", max_length, 1),)
+    return OUTPUTS[name](matrix, dtype, *options)

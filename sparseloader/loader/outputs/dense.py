@@ -1,0 +1,58 @@
+"""Dense batches: `[rows, columns]`, several of them from one launch where they are small."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...kernels.memory import upload
+from ...kernels.torch_private import split_apart
+from ...store.matrix import Matrix
+from ...store.window import Window
+from .interface import ALIGNMENT, Context, launches, stay_aligned
+
+
+@dataclass(frozen=True)
+class Dense:
+    dtype: torch.dtype
+    n_columns: int
+    row_bytes: int
+
+    @classmethod
+    def of(cls, matrix: Matrix, dtype: torch.dtype) -> Dense:
+        return cls(dtype, matrix.shape[1], matrix.shape[1] * dtype.itemsize)
+
+    def batches(self, window: Window, sizes: list[int], context: Context) -> Iterator[Tensor]:
+        budget = window.backend.LAUNCH_BYTES
+        for gather, rows, group in window.gathers(self.dtype, sizes, context.scratch):
+            planned = launches(group, self.row_bytes, budget)
+            is_padded = len(planned) < len(group) and not stay_aligned(group, self.row_bytes)
+            if is_padded:
+                unit = ALIGNMENT // math.gcd(self.row_bytes, ALIGNMENT)
+                rows = _padded(rows, group, unit)
+                planned = [[n for size in parts for n in (size, -size % unit)] for parts in planned]
+            counts = list(map(sum, planned))
+            for parts, count, chosen in zip(
+                planned, counts, rows.split_with_sizes(counts), strict=True
+            ):
+                made = [context.empty((count, self.n_columns), self.dtype)]
+                if self.n_columns:
+                    gather(chosen, made[0])
+                if len(parts) > 1:
+                    made = split_apart(made[0], parts)[:: 1 + is_padded][::-1]
+                while made:  # no name keeps a batch, so its memory is free once the user is done
+                    yield made.pop()
+            del gather  # nor the unpacked rows, whose memory the next group takes
+
+
+def _padded(rows: Tensor, sizes: list[int], unit: int) -> Tensor:
+    """`rows`, with rows that are out of range after each batch, up to a multiple of `unit`."""
+    gaps = -np.array(sizes) % unit
+    places = np.arange(len(rows)) + np.repeat(np.cumsum(gaps) - gaps, sizes)
+    padded = rows.new_full((len(rows) + int(gaps.sum()),), torch.iinfo(torch.int64).max)
+    return padded.scatter_(0, upload(places, rows.device), rows)
