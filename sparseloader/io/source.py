@@ -146,11 +146,7 @@ def blaming(name: object, *parsers: str) -> Iterator[None]:
         raise
     except Exception as error:
         is_system = isinstance(error, OSError) and error.errno in _SYSTEM_ERRORS
-        if (
-            is_system
-            or isinstance(error, FormatError)
-            or (parsers and not _raised_within(parsers, error))
-        ):
+        if is_system or not _raised_within(parsers, error):
             raise
         cause = f"{type(error).__name__}: {error}"
         raise FormatError(f"it is damaged or malformed ({cause})", source=name) from error

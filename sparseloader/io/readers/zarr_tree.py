@@ -22,7 +22,7 @@ from ..arrays import BLOCK_NNZ, Compressed
 from ..source import blaming
 from . import Probe
 
-MARKERS = ("zarr.json", ".zgroup")
+_MARKERS = ("zarr.json", ".zgroup")
 # Fewer stored zeros than this can fill a chunk by chance: an array's last chunk may be tiny.
 _SUSPECT_ZEROS = 16
 
@@ -33,7 +33,7 @@ def recognises(probe: Probe) -> bool:
 
 def _root_in(members: Iterable[str]) -> str | None:
     """Where a zip's group is. Zipping a folder puts it one level down."""
-    marked = [PurePosixPath(name) for name in members if PurePosixPath(name).name in MARKERS]
+    marked = [PurePosixPath(name) for name in members if PurePosixPath(name).name in _MARKERS]
     return "/".join(min(marked, key=lambda path: len(path.parts)).parts[:-1]) if marked else None
 
 
