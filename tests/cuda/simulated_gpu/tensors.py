@@ -26,8 +26,8 @@ _WAITS = _names("""
 #: All that is relied on for uint16 and uint32: metadata, views, allocation and copies.
 _UNSIGNED = _names("""
     __len__ __getitem__ __reduce_ex__ __deepcopy__ view numel size dim stride element_size data_ptr
-    untyped_storage is_contiguous contiguous is_floating_point is_complex detach clone copy_ empty
-    empty_like tolist __repr__""")
+    untyped_storage storage_offset is_contiguous contiguous is_floating_point is_complex detach
+    clone copy_ empty empty_like tolist __repr__""")
 _MAY_MIX = _names("__getitem__ __setitem__ _has_compatible_shallow_copy_type")
 #: Calls that ask nothing of a stream, or call back into Python.
 _NO_WORK = _names("""
@@ -221,7 +221,7 @@ class Rules(TorchFunctionMode):
         if dtype != tensor.dtype and source != CPU:
             _refuse_unsigned("to", [tensor.dtype, dtype])
         real = CPU if device.type == "cuda" else device
-        if source == device or {source.type, device.type} - {"cpu"} != {"cuda"}:
+        if source == device or {source.type, device.type} - {"cpu"} != {"cuda"}:  # such as meta
             with _Operations(device) if device.type == "cuda" else nullcontext():
                 return _placed(tensor.to(real, dtype, copy=copy, **options), device)
         result = tensor.to(CPU, dtype, copy=True, **options)
