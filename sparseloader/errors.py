@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -69,6 +71,14 @@ def spelling_flags() -> Iterator[None]:
         yield
     finally:
         _AS_FLAGS.reset(token)
+
+
+def warn(message: str) -> None:
+    """A `UserWarning` at the user's own line, where Python shows it once."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(f"{__package__}."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def listing(names: Iterable[Any], most: int = 8) -> str:

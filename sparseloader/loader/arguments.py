@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..errors import listing
+from ..errors import listing, warn
 from ..store.devices import require
+from ..store.names import are_names, as_text, is_counter, reordering
 from ..store.shard import Shard
 from ..store.store import CSRStore
-from .outputs.interface import Output
+from .batches import BatchMatrix
+from .outputs import choose_output
 
 
 def named_stores(given: Any) -> dict[str, CSRStore]:
@@ -49,8 +51,45 @@ def require_distinct_keys(keys: list[str]) -> None:
         )
 
 
-def require_room(outputs: Iterable[Output], n_rows: int, device: torch.device) -> None:
+def batch_matrices(
+    stores: dict[str, CSRStore], output: str, dtype: torch.dtype, max_length: int | None
+) -> dict[str, BatchMatrix]:
+    first = next(iter(stores))
+    return {
+        key: BatchMatrix(
+            store._matrix,
+            choose_output(store._matrix, output, dtype, max_length),
+            _pairing(stores, first, key),
+        )
+        for key, store in stores.items()
+    }
+
+
+def _pairing(stores: dict[str, CSRStore], first: str, other: str) -> np.ndarray | None:
+    """Where `other` has each of the rows of `first`; None if they are paired by position."""
+    if stores[first]._obs.has_the_rows_of(stores[other]._obs):
+        return None
+    ours, theirs = stores[first]._obs.index, stores[other]._obs.index
+    if ours.equals(theirs) or (comparable := as_text(ours)).equals(as_text(theirs)):
+        return None
+    order = reordering(comparable, as_text(theirs))
+    # Row numbers in another order may come from a take() that was meant to pair them so.
+    are_numbers = order is not None and is_counter(ours, in_any_order=True)
+    if order is not None and not are_numbers:
+        return order
+    if are_numbers or (are_names(ours) and are_names(theirs)):
+        row = int(np.argmax(comparable != as_text(theirs)))
+        warn(
+            f"the rows of {first!r} and {other!r} are paired by position, though their names "
+            f"differ: row {row:,} is {listing(ours[row : row + 1])} in one and "
+            f"{listing(theirs[row : row + 1])} in the other. Pair them with take(), or if they "
+            "are paired already, say so with `second.obs = second.obs.set_axis(first.obs.index)`."
+        )
+    return None
+
+
+def require_room(matrices: Iterable[BatchMatrix], n_rows: int, device: torch.device) -> None:
     """Raise `MemoryError` unless one batch of `n_rows` fits. Sparse ones aren't counted."""
-    n_bytes = n_rows * sum(output.row_bytes for output in outputs)
+    n_bytes = n_rows * sum(matrix.output.row_bytes for matrix in matrices)
     advice = "Use a smaller batch_size, fewer columns, or output='csr'."
     require(n_bytes, device, f"A batch of {n_rows:,} rows", advice)

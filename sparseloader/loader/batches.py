@@ -12,7 +12,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, chain, pairwise, repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -41,6 +41,15 @@ FETCHED_NNZ = 1 << 24
 _RAMP = (8, 2)
 
 
+class BatchMatrix(NamedTuple):
+    """One matrix of a batch."""
+
+    matrix: Matrix
+    output: Output
+    #: Where it has each of the loader's rows, if it keeps them in another order.
+    order: np.ndarray | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class _Steps:
     """The rows of some steps: a window of each matrix, and the labels that the host holds."""
@@ -65,7 +74,7 @@ class Batches:
 
     def __init__(
         self,
-        matrices: dict[str, tuple[Matrix, Output]],
+        matrices: dict[str, BatchMatrix],
         labels: dict[str, RowValues],
         device: torch.device,
         batch_size: int,
@@ -75,11 +84,11 @@ class Batches:
         self._memory = {key: Recycler(device).empty for key in matrices}
         self._scratch = {key: Recycler(device).empty for key in matrices}
         self._fetched = {
-            key: Recycler(matrix.device).empty for key, (matrix, _) in matrices.items()
+            key: Recycler(matrix.device).empty for key, (matrix, *_) in matrices.items()
         }
         self._idle_transfers: list[Transfer] = []
 
-        far = [matrix for matrix, _ in matrices.values() if matrix.is_fetched_for(device)]
+        far = [matrix for matrix, *_ in matrices.values() if matrix.is_fetched_for(device)]
         # Rows that come from another GPU are taken on the training thread's stream there.
         self._reads_ahead = all(m.device.type == "cpu" for m in far) and (
             bool(far) or device.type == "cuda"
@@ -89,8 +98,8 @@ class Batches:
         limits += [FETCHED_NNZ * m.layout.n_rows // max(1, m.layout.nnz) for m in far]
         self._window_steps = min(max(1, min(limits) // batch_size), _WINDOW_BATCHES)
         # What a window sends, by an estimate: some vectors for its rows, and some for the columns.
-        self._sent_row_bytes = 8 + label_bytes
-        self._sent_row_bytes += sum(32 + 1.2 * m.layout.nbytes / max(1, m.shape[0]) for m in far)
+        rows_bytes = sum(32 + 1.2 * m.layout.nbytes / max(1, m.shape[0]) for m in far)
+        self._sent_row_bytes = 8 + label_bytes + rows_bytes
         self._sent_bytes = 4096 + sum(48 * m.shape[1] for m in far)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -98,7 +107,7 @@ class Batches:
 
     @property
     def on_host(self) -> bool:
-        devices = (self.device, *(matrix.device for matrix, _ in self.matrices.values()))
+        devices = (self.device, *(matrix.device for matrix, *_ in self.matrices.values()))
         return all(device.type == "cpu" for device in devices)
 
     def of(
@@ -145,10 +154,12 @@ class Batches:
         """All the host's work for some steps."""
         steps, buffer = task
         (rows, sizes), windows = rows_of(steps), {}
-        for key, (matrix, _) in self.matrices.items():
+        for key, (matrix, _, order) in self.matrices.items():
             pinned = buffer is not None and matrix.device.type == "cpu"
             allocate = buffer.empty if buffer and pinned else self._fetched[key]
-            windows[key] = matrix.fetch(rows, self.device, allocate)
+            windows[key] = matrix.fetch(
+                rows if order is None else order[rows], self.device, allocate
+            )
         labels = {key: values.take(rows) for key, values in self.labels.items() if values.on_host}
         return _Steps(sizes, torch.from_numpy(rows), windows, labels, buffer)
 
@@ -156,7 +167,7 @@ class Batches:
         index = send(fetched.index)
         windows = {
             key: replace(window, index=index)
-            if window.places is window.rows
+            if window.places is window.rows and self.matrices[key].order is None
             else window.sent(self.device, send)
             for key, window in fetched.windows.items()
         }
@@ -168,7 +179,7 @@ class Batches:
     ) -> Iterator[Batch]:
         columns = {
             key: output.batches(steps.windows[key], steps.sizes, contexts[key])
-            for key, (_, output) in self.matrices.items()
+            for key, (_, output, _) in self.matrices.items()
         }
         # Kernels read `index`, and what was sent belongs to another stream: the user gets copies.
         per_row = {"index": steps.index.clone()}
@@ -210,7 +221,8 @@ class _Queue:
         n_rows = min(len(steps), batches._window_steps) * batches._batch_size
         n_bytes = batches._sent_bytes + int(n_rows * batches._sent_row_bytes)
         self._tasks = (
-            (part, transfer and transfer.next_buffer(n_bytes)) for part in batches.cut(steps)
+            (part, transfer.next_buffer(n_bytes) if transfer else None)
+            for part in batches.cut(steps)
         )
 
     def __iter__(self) -> _Queue:

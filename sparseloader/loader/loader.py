@@ -13,13 +13,11 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from ..store.arguments import whole_number
 from ..store.devices import DeviceLike, resolve_device
-from ..store.indexing import host_rows
 from ..store.store import CSRStore
 from . import state
-from .arguments import named_stores, require_distinct_keys, require_room
+from .arguments import batch_matrices, named_stores, require_distinct_keys, require_room
 from .batches import Batch, Batches
 from .labels import Names, encode_annotations, keyed
-from .outputs import choose_output
 from .plan import Batching, Cursor, Remaining
 from .ranks import Ranks, share_epochs
 from .samplers import Order
@@ -39,7 +37,7 @@ class SparseLoader(IterableDataset[Batch]):
     ----------
     store
         A store or view, or a dict of them over the same rows, whose keys replace ``"X"``. The
-        first one's annotations are used.
+        first one's annotations are used, and rows that have names are paired by name.
     batch_size
         Rows in a batch, for each rank.
     shuffle, seed
@@ -126,7 +124,7 @@ class SparseLoader(IterableDataset[Batch]):
             None if world_size is None else whole_number("world_size", world_size, 1),
         )
 
-        chosen = None if rows is None else host_rows(rows, len(first))
+        chosen = None if rows is None else first._rows(rows, "rows")
         drawn = sampling_weights(first, weights, balance, chosen)
         seed, block_size = whole_number("seed", seed), whole_number("block_size", block_size, 1)
         if block_size > 1 and drawn is not None:
@@ -139,13 +137,8 @@ class SparseLoader(IterableDataset[Batch]):
         obs, obsm = keyed(obs, "obs"), keyed(obsm, "obsm")
         require_distinct_keys([*stores, "index", *obs, *obsm])
         target = first._matrix.layout.loader_device if device is None else resolve_device(device)
-        matrices = {
-            key: (one._matrix, choose_output(one._matrix, output, dtype, max_length))
-            for key, one in stores.items()
-        }
-        require_room(
-            (made for _, made in matrices.values()), min(batching.batch_size, length), target
-        )
+        matrices = batch_matrices(stores, output, dtype, max_length)
+        require_room(matrices.values(), min(batching.batch_size, length), target)
         shard = first._matrix.shard
         labels, self.categories = encode_annotations(
             first,
@@ -284,8 +277,7 @@ class SparseLoader(IterableDataset[Batch]):
 
     @cached_property
     def _fingerprint(self) -> str:
-        matrix, _ = next(iter(self._batches.matrices.values()))
-        return self._share.fingerprint(matrix)
+        return self._share.fingerprint(next(iter(self._batches.matrices.values())).matrix)
 
 
 def _next_ordinary(batches: Iterator[Batch]) -> Batch:

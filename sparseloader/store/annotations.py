@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from ..errors import listing
+from .names import are_names, check_order
 
 #: ``read(names)`` gives those columns, under any index; ``read(None)`` gives the whole table.
 #: It must be picklable, since stores go to DataLoader workers.
@@ -33,6 +34,7 @@ class Table:
         if given is None:
             given = {}
         if isinstance(given, Mapping):
+            _check_same_order(kind, given)
             given = {name: _as_column(values) for name, values in given.items()}
             for name, values in given.items():
                 if np.ndim(values) != 1 or len(values) != length:
@@ -45,6 +47,15 @@ class Table:
         if len(given) != length:
             raise ValueError(f"{kind} has {len(given):,} entries, for {length:,} {what}")
         return cls(kind, given.copy())
+
+    def replaced_by(self, given: Any, length: int) -> Table:
+        """`Table.of`, with a warning if what is given has this table's names in another order."""
+        new = Table.of(self.kind, given, length)
+        parts = given.items() if isinstance(given, Mapping) else [(None, given)]
+        if self._length is None or self._length == len(self._source):  # type: ignore[arg-type]
+            for name, part in parts:
+                self.check_order(part, f"the new {self.kind}{'' if name is None else [name]}")
+        return new
 
     @property
     def frame(self) -> pd.DataFrame:
@@ -60,6 +71,20 @@ class Table:
                 f"{self.kind} or load the store again, and filter with {remedy}."
             )
         return self._source
+
+    @property
+    def index(self) -> pd.Index:
+        """The names of the rows. A table that is still on disk stays there."""
+        source = self._source
+        return (self.frame if isinstance(source, pd.DataFrame) else source(None)).index
+
+    def has_the_rows_of(self, other: Table) -> bool:
+        """Whether that is known without reading either."""
+        return self._source is other._source
+
+    def check_order(self, value: Any, what: str) -> None:
+        """Warn if `value`, which goes with this table by position, has its names reordered."""
+        check_order(value, lambda: self.index, what, self.kind)
 
     @property
     def names(self) -> list[str]:
@@ -117,3 +142,10 @@ def _as_column(values: Any) -> Any:
     if isinstance(values, pd.Series):
         return values.array
     return values.detach().cpu().numpy() if hasattr(values, "detach") else values
+
+
+def _check_same_order(kind: str, columns: Mapping[Any, Any]) -> None:
+    """Columns go side by side by position, so Series among them should agree on their order."""
+    named = [(k, v) for k, v in columns.items() if isinstance(v, pd.Series) and are_names(v.index)]
+    for name, values in named[1:]:
+        check_order(values, lambda: named[0][1].index, f"{kind}[{name!r}]", kind)

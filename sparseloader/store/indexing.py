@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import warnings
 from collections.abc import Iterator, Set
 from typing import Any
 
@@ -12,8 +11,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ..errors import listing
+from ..errors import listing, warn
 from ..kernels.memory import upload
+from .names import check_order, poor_match
 
 _FORMS = "an int, a slice, a list, array or tensor of ints, or a boolean mask"
 _SIGNED = (torch.int8, torch.int16, torch.int32, torch.int64)
@@ -27,6 +27,10 @@ def host_rows(rows: Any, n_rows: int, what: str = "row") -> np.ndarray:
         raise IndexError(f"{what}s must be 1-D, not of shape {numbers.shape}")
     numbers = _checked(numbers.reshape(-1), n_rows, what)
     return np.where(numbers < 0, numbers + n_rows, numbers)
+
+
+def is_labelled_mask(rows: Any) -> bool:
+    return isinstance(rows, pd.Series) and rows.dtype.kind == "b"
 
 
 def device_rows(rows: Any, n_rows: int, device: torch.device, check: bool) -> Tensor:
@@ -95,13 +99,17 @@ def _check_range(low: int, high: int, n_rows: int, what: str) -> None:
         raise IndexError(f"{what} {bad} is out of range for a store of {n_rows:,} {what}s")
 
 
-def resolve_columns(columns: Any, names: pd.Index, missing: str) -> tuple[np.ndarray, pd.Index]:
+def resolve_columns(
+    columns: Any, names: pd.Index, missing: str, by: str | None = None
+) -> tuple[np.ndarray, pd.Index]:
     """The numbers of columns given by name, number or mask, and their names.
 
     With ``missing="zero"``, a name that is absent has the number -1.
     """
     if missing not in ("error", "zero"):
         raise ValueError(f"missing must be 'error' or 'zero', not {missing!r}")
+    if by not in (None, "name", "number"):
+        raise ValueError(f"by must be 'name', 'number' or None, not {by!r}")
     if isinstance(columns, str):
         columns = [columns]
     elif isinstance(columns, tuple):
@@ -111,11 +119,36 @@ def resolve_columns(columns: Any, names: pd.Index, missing: str) -> tuple[np.nda
             "columns must be a list or array of names or numbers, or a boolean mask, "
             f"not {type(columns).__name__}"
         )
-    if isinstance(columns, _SEQUENCES) and any(isinstance(name, str) for name in columns):
-        wanted = pd.Index(np.asarray(columns, dtype=object), name=names.name)
+    is_text = isinstance(columns, _SEQUENCES) and any(isinstance(name, str) for name in columns)
+    if by == "name" or (is_text and by is None):
+        listed = columns.tolist() if isinstance(columns, Tensor) else columns
+        wanted = pd.Index(np.atleast_1d(np.asarray(listed, dtype=object)), name=names.name)
+        wanted = wanted if is_text else wanted.infer_objects()
         return columns_by_name(wanted, names, missing), wanted
+    if is_labelled_mask(columns):
+        check_order(columns, lambda: names, "the mask `columns`", "var")
+    elif by is None and names.dtype.kind in "iu" and isinstance(columns, _SEQUENCES):
+        _check_integer_names(np.asarray(columns), names)
     numbers = host_rows(columns, len(names), "column")
     return numbers, names[numbers]
+
+
+def _check_integer_names(given: np.ndarray, names: pd.Index) -> None:
+    """Speak up if these integers, which are taken for numbers, are other columns' names."""
+    if given.dtype.kind not in "iu" or given.ndim != 1 or not np.isin(given, names).all():
+        return
+    remedy = "select_columns() takes by='name' or by='number'"
+    if ((given < -len(names)) | (given >= len(names))).any():
+        raise IndexError(
+            f"columns {listing(given)} are taken for numbers, and are out of range for a store of "
+            f"{len(names):,} columns. They are also names: {remedy}."
+        )
+    if len(moved := given[np.asarray(names)[given] != given]):
+        warn(
+            f"column {moved[0]} is taken to mean the one in that place, which is named "
+            f"{names[moved[0]]}, though another is named {moved[0]}. To say which you mean, "
+            f"{remedy}."
+        )
 
 
 def columns_by_name(wanted: pd.Index, names: pd.Index, missing: str) -> np.ndarray:
@@ -134,9 +167,10 @@ def columns_by_name(wanted: pd.Index, names: pd.Index, missing: str) -> np.ndarr
             "select_columns(names, missing='zero') puts empty columns in their place."
         )
     if len(wanted) > 1 and (found < 0).all():
-        warnings.warn(
+        warn(
             f"none of the names {listing(wanted, 3)} is among the columns, {listing(names, 3)}, so "
-            "every value is zero. Are they names of another kind, such as symbols for IDs?",
-            stacklevel=1,
+            f"every value is zero: {poor_match(wanted, names) or 'are they of another type'}?"
         )
+    elif (found < 0).any() and (doubt := poor_match(wanted, names)):
+        warn(f"the other columns are all zeros, since {doubt}? Rename them in `var` first.")
     return np.append(np.flatnonzero(~repeated), -1)[found]

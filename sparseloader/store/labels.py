@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from ..errors import listing
+from ..errors import listing, warn
 from .annotations import Table
 from .shard import Shard
 
@@ -25,6 +25,7 @@ def group_codes(
     if isinstance(by, str):
         column = obs.column(by)
     elif np.shape(by) == (n_rows,):
+        obs.check_order(by, argument)
         column = Table.of("obs", {argument: by}, n_rows).column(argument)
     else:
         raise ValueError(
@@ -39,7 +40,7 @@ def encode_labels(
     column: pd.Series, given: Sequence[Any] | None = None, rows: np.ndarray | None = None
 ) -> tuple[np.ndarray, list[Any]]:
     """Codes, with -1 for missing, and their names: `given`, the column's own, or sorted."""
-    labels = pd.Categorical(column)
+    labels = _categorical(column)
     codes = np.array(labels.codes)
     if given is None:
         return codes, labels.categories.tolist()
@@ -69,7 +70,25 @@ def encode_labels(
 def names_on_all_ranks(shard: Shard, column: pd.Series) -> list[Any]:
     """The labels that any shard has. Collective, for categories too: those that a rank made with
     ``astype("category")`` are only its own. They are trusted only where no rank can be asked."""
-    own = pd.Categorical(column).categories.tolist()
+    own = _categorical(column, warns=False).categories.tolist()
     if isinstance(column.dtype, pd.CategoricalDtype) and not shard.in_group:
         return own
     return shard.merge_labels(own)
+
+
+def _categorical(column: pd.Series, warns: bool = True) -> pd.Categorical:
+    way_out = (
+        "To train on several labels a row, give a 0/1 array as `obsm`, such as scikit-learn's "
+        "MultiLabelBinarizer makes."
+    )
+    try:
+        labels = pd.Categorical(column)
+    except TypeError as error:  # lists, sets and arrays can't be hashed
+        raise TypeError(f"obs[{column.name!r}] has no single label a row. {way_out}") from error
+    sizes = {len(n) for n in labels.categories[:1000] if isinstance(n, tuple | frozenset)}
+    if warns and sizes and not isinstance(column.dtype, pd.CategoricalDtype):
+        warn(
+            f"obs[{column.name!r}] holds several labels a row, and each combination of them is "
+            f"taken for one class. {way_out} If that is meant, make the column categorical."
+        )
+    return labels

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import kernels
+from ..errors import warn
 from ..kernels.csr import OUTPUT_TYPES, Csr, accumulator_type
 from ..kernels.form import Form
 from ..kernels.interface import Backend, Gather
@@ -216,6 +217,20 @@ class Matrix:
                 f"values as large as {self._largest:.6g} don't fit {dtype}, which ends at "
                 f"{magnitudes.limit_of(dtype):.6g}. Ask for a wider type, or scale them down first."
             )
+        if form.is_identity and dtype.is_floating_point and not fractional:
+            exact = 2 / torch.finfo(dtype).eps
+            if self._exceeds(exact):
+                warn(
+                    f"{dtype} holds whole numbers exactly only up to {exact:,.0f}, so this store's "
+                    "larger counts are rounded. Ask for a wider type, or normalise them first."
+                )
+
+    def _exceeds(self, limit: float) -> bool:
+        """Whether a stored integer is over `limit`. A disk isn't read through to find out: its
+        type is the narrowest that holds its values, so a wide one is taken as proof."""
+        if self.layout.on_disk and "_largest" not in vars(self):
+            return 2 ** (4 * self.layout.value_type.itemsize) >= limit
+        return not self.is_within(limit)
 
     def bound(self, bind: Callable[..., Any], dtype: torch.dtype) -> Any:
         """``bind(layout, form, dtype, real)``, a kernel over the whole matrix, made once."""

@@ -22,7 +22,7 @@ from .annotations import Table, take_with_gaps
 from .collate import GatheredRows
 from .dense import dense_rows
 from .devices import DeviceLike, format_bytes, resolve_device
-from .indexing import host_rows, resolve_columns
+from .indexing import host_rows, is_labelled_mask, resolve_columns
 from .layouts.packed import Packed
 from .matrix import Matrix
 from .views import steps
@@ -113,7 +113,7 @@ class CSRStore(Operators):
 
     @obs.setter
     def obs(self, frame: pd.DataFrame) -> None:
-        self._obs = Table.of("obs", frame, self.shape[0])
+        self._obs = self._obs.replaced_by(frame, self.shape[0])
 
     @property
     def var(self) -> pd.DataFrame:
@@ -122,7 +122,7 @@ class CSRStore(Operators):
 
     @var.setter
     def var(self, frame: pd.DataFrame) -> None:
-        self._var = Table.of("var", frame, self.shape[1])
+        self._var = self._var.replaced_by(frame, self.shape[1])
 
     @property
     def obsm(self) -> Mapping[str, np.ndarray]:
@@ -204,6 +204,8 @@ class CSRStore(Operators):
         Tensor
             `[len(rows), columns]`, or `[columns]` for an int.
         """
+        if is_labelled_mask(rows):
+            rows = self._rows(rows, "rows")
         return dense_rows(self._matrix, rows, dtype, out, check, self._memory)
 
     def __getitem__(self, rows: Any) -> Tensor:
@@ -216,12 +218,14 @@ class CSRStore(Operators):
 
     def take(self, rows: Any) -> Self:
         """A new store of these rows, given as for `gather`, with their annotations."""
-        numbers = host_rows(rows, len(self))
+        numbers = self._rows(rows, "rows")
         obsm = {name: array[numbers] for name, array in self._obsm.items()}
         obs, var = self._obs.take(numbers), self._var.copy()
         return self._with(self._matrix.take(numbers), obs=obs, var=var, obsm=obsm)
 
-    def select_columns(self, columns: Any, *, missing: str = "error") -> Self:
+    def select_columns(
+        self, columns: Any, *, missing: str = "error", by: str | None = None
+    ) -> Self:
         """A new store of these columns, in this order. Earlier steps keep their meaning.
 
         Parameters
@@ -230,8 +234,11 @@ class CSRStore(Operators):
             Names from ``var.index``, column numbers or a boolean mask.
         missing
             ``"error"``, or ``"zero"`` to give each absent name a column of zeros.
+        by
+            ``"name"`` or ``"number"``, to say what integers mean where the names are integers too.
+            By default they are numbers.
         """
-        numbers, names = resolve_columns(columns, self.var.index, missing)
+        numbers, names = resolve_columns(columns, self.var.index, missing, by)
         return self._then(steps.SelectColumns(numbers, names, missing))
 
     def to(self, device: DeviceLike) -> Self:
@@ -306,10 +313,15 @@ class CSRStore(Operators):
             other = other._then(step)
         return other
 
+    def _rows(self, rows: Any, argument: str) -> np.ndarray:
+        if is_labelled_mask(rows):
+            self._obs.check_order(rows, f"the mask `{argument}`")
+        return host_rows(rows, len(self))
+
     def _fit_rows(self, fit_rows: Any) -> np.ndarray | None:
         if fit_rows is None:
             return None
-        rows = host_rows(fit_rows, len(self))
+        rows = self._rows(fit_rows, "fit_rows")
         if not len(rows) and self._matrix.shard is None:  # other shards may have some
             raise ValueError("fit_rows is empty, so there is nothing to fit statistics on")
         return rows

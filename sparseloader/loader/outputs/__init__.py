@@ -11,7 +11,9 @@ from ...store.arguments import whole_number
 from ...store.matrix import Matrix
 from .dense import Dense
 from .interface import Output
-from .sparse import Ranked, Sparse
+from .sparse import Ranked, RankedBatch, Sparse
+
+__all__ = ["OUTPUTS", "Output", "RankedBatch", "choose_output"]
 
 #: ``of(matrix, dtype)`` checks that the matrix can be made into this output.
 OUTPUTS: dict[str, Callable[..., Output]] = {

@@ -84,7 +84,7 @@ def permute(positions: np.ndarray, n: int, key: np.ndarray) -> np.ndarray:
 def uniform(positions: np.ndarray, key: np.ndarray) -> np.ndarray:
     """An independent draw from ``[0, 1)`` for each position: SplitMix64, started from `key`."""
     draws = np.empty(len(positions))
-    arrays = map(torch.from_numpy, (np.require(positions, np.int64, "CW"), key, draws))
+    arrays = map(torch.from_numpy, (np.require(positions, np.int64, ["C", "W"]), key, draws))
     launch(_uniform, 1, *arrays, len(draws))
     return draws
 

@@ -80,6 +80,7 @@ def sampling_weights(
         result[codes == 0] = 0  # a missing label is no class
         problem = f"balance={balance!r} needs labels, and all of these rows lack one"
     elif weights is not None:
+        store._obs.check_order(weights, "weights")
         result = _checked(weights, len(store))[chosen]
         problem = "weights are all zero" + ("" if rows is None else " over `rows`")
     else:

@@ -8,10 +8,12 @@ from numbers import Number
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from ...kernels.csr import accumulator_type
+from ..annotations import Table
 from ..arguments import dense_tensor
 from ..matrix import Matrix
 from . import algebra, steps
@@ -40,18 +42,20 @@ _ARRAY_METHODS = frozenset(
 
 class Operators(ABC):
     _matrix: Matrix
+    _obs: Table
+    _var: Table
     __pandas_priority__ = 5000  # above a DataFrame's, so that ``series * store`` comes here
 
     @abstractmethod
     def _then(self, step: steps.Step, result: Matrix | None = None) -> Self: ...
 
     def __mul__(self, other: Any) -> Self:
-        return self._times(*operand(other, self._matrix))
+        return self._times(*self._operand(other))
 
     __rmul__ = __mul__
 
     def __truediv__(self, other: Any) -> Self:
-        return self._times(*operand(other, self._matrix, invert=True))
+        return self._times(*self._operand(other, invert=True))
 
     def __neg__(self) -> Self:
         return self * -1
@@ -104,6 +108,13 @@ class Operators(ABC):
 
         return matmul(other, self)
 
+    def _operand(self, value: Any, invert: bool = False) -> tuple[bool, Tensor]:
+        per_row, vector = _as_vector(value, self._matrix, invert)
+        is_one_row = isinstance(value, pd.DataFrame) and not per_row
+        table = self._obs if per_row else self._var
+        table.check_order(value.T if is_one_row else value, "the operand")
+        return per_row, vector
+
     def _times(self, per_row: bool, factor: Tensor) -> Self:
         if not per_row:
             return self._then(steps.MultiplyColumns(factor))
@@ -111,7 +122,7 @@ class Operators(ABC):
         return self._then(steps.GivenRowFactors(), self._matrix.with_form(form))
 
     def _shift(self, other: Any) -> Tensor:
-        per_row, shift = operand(other, self._matrix)
+        per_row, shift = self._operand(other)
         if per_row:
             raise ValueError(
                 "adding a per-row vector doesn't fit the one fused transform, and materialize() "
@@ -188,7 +199,7 @@ def _unsupported(what: str) -> TypeError:
     )
 
 
-def operand(value: Any, matrix: Matrix, invert: bool = False) -> tuple[bool, Tensor]:
+def _as_vector(value: Any, matrix: Matrix, invert: bool = False) -> tuple[bool, Tensor]:
     """Whether `value` broadcasts along rows, and it (or 1 / it) as a new, full-length vector."""
     (n_rows, n_columns), device = matrix.shape, matrix.device
     try:
