@@ -8,4 +8,5 @@ if [ -n "${SPARSELOADER_CORPUS:-}" ]; then
     SPARSELOADER_CORPUS=$(cd "$SPARSELOADER_CORPUS" && pwd)
 fi
 cd "$root"
-exec "$venv/bin/python" -m pytest "$@"
+# Where there is no GPU, the tests that need one run on a simulation.
+exec "$venv/bin/python" -m pytest -p tests.cuda.simulated_gpu --quick-simulation "$@"

@@ -17,17 +17,28 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+def _has_gpu(config):
+    return torch.cuda.is_available() or config.pluginmanager.has_plugin("tests.cuda.simulated_gpu")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    if item.get_closest_marker("gpu") and not _has_gpu(item.config):
         pytest.skip("needs a CUDA device")
 
 
-@pytest.fixture(params=DEVICES if torch.cuda.is_available() else DEVICES[:1])
+def pytest_collection_modifyitems(config, items):
+    if not _has_gpu(config):  # hundreds of skips would hide the ones that matter
+        items[:] = [
+            item
+            for item in items
+            if not (item.get_closest_marker("gpu") and "device" in item.fixturenames)
+        ]
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
-    """The CPU, and the GPU where there is one."""
+    """The CPU, and the GPU where there is one, real or simulated."""
     return torch.empty(0, device=request.param).device
 
 

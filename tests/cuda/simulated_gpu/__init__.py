@@ -11,11 +11,14 @@ are still the CPU's. These raise `StreamFault`, at the latest when the block end
 - calling CUDA from another thread, or waiting or pinning on any, while a graph is captured.
 
 ``with measure() as cost:`` lists what a block asks of the GPU.
+
+As a plugin, ``pytest -p tests.cuda.simulated_gpu``, it runs the `gpu` tests where there is no GPU.
 """
 
 import subprocess
 import threading
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from itertools import filterfalse
 from types import SimpleNamespace
 from unittest import mock
 
@@ -35,6 +38,15 @@ from .tensors import Rules, keeping_the_device, record_stream
 __all__ = ["StreamFault", "measure", "simulated_gpu"]
 
 _TRANSFORMS = ("grad", "jvp", "vjp", "jacrev", "jacfwd")
+#: The `gpu` tests that ``--quick-simulation`` leaves out, by a part of their names.
+_NOT_QUICK = (
+    "portable",  # the back end, whose code is the same on a CPU
+    "tests/io/",  # reading files is the host's work
+    "tests/folder/",
+    "tests/ops/test_scanpy.py",  # large matrices, at which the emulator is slow
+    "test_random_chains",
+    "test_other_suites",  # benchmarks that gpu_check.py doesn't run
+)
 
 
 def _only_real():
@@ -127,18 +139,27 @@ def simulated_gpu():
         yield launches
 
 
-def pytest_load_initial_conftests(early_config):
-    simulation = ExitStack()
-    simulation.enter_context(simulated_gpu())
-    early_config.add_cleanup(simulation.close)
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick-simulation",
+        action="store_true",
+        help="leave out the gpu tests that are slow on the simulation and show little there",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_left_out(item):
+        return item.get_closest_marker("gpu") and any(part in item.nodeid for part in _NOT_QUICK)
+
+    if config.getoption("--quick-simulation") and not torch.cuda.is_available():
+        config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
+        items[:] = filterfalse(is_left_out, items)
 
 
 @pytest.fixture(autouse=True)
-def _settled():
-    yield
-    streams.settle()
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and "cupy" in item.name:  # its arrays aren't simulated
+def _simulation(request):
+    is_needed = request.node.get_closest_marker("gpu") and not torch.cuda.is_available()
+    if is_needed and "cupy" in request.node.name:  # its arrays aren't simulated
         pytest.skip("needs a real GPU")
+    with simulated_gpu() if is_needed else nullcontext():
+        yield

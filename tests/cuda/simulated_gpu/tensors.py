@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from . import streams
 from .streams import Span
@@ -23,16 +22,16 @@ def _names(text):
 _WAITS = _names("""
     item tolist __bool__ __int__ __float__ __index__ nonzero argwhere masked_select equal allclose
     unique unique_consecutive bincount""")
-#: All that is relied on for uint16 and uint32: metadata, views, allocation and copies.
+#: All that is relied on for uint16 and uint32, beside metadata: views, allocation and copies.
 _UNSIGNED = _names("""
-    __len__ __getitem__ __reduce_ex__ __deepcopy__ view numel size dim stride element_size data_ptr
-    untyped_storage storage_offset is_contiguous contiguous is_floating_point is_complex detach
-    clone copy_ empty empty_like tolist __repr__""")
+    __getitem__ __reduce_ex__ __deepcopy__ view contiguous detach clone copy_ empty empty_like
+    tolist __repr__""")
 _MAY_MIX = _names("__getitem__ __setitem__ _has_compatible_shallow_copy_type")
-#: Calls that ask nothing of a stream, or call back into Python.
-_NO_WORK = _names("""
-    __len__ numel size dim stride element_size data_ptr untyped_storage is_contiguous
-    is_floating_point is_complex __repr__ __format__ __reduce_ex__ __deepcopy__""")
+_METADATA = _names("""
+    __len__ numel size dim stride element_size data_ptr untyped_storage storage_offset is_contiguous
+    is_floating_point is_complex""")
+#: These work on storages, or call back into Python, so their operations aren't followed.
+_UNFOLLOWED = _names("__repr__ __format__ __reduce_ex__ __deepcopy__")
 #: Operations that take only the shape and type of their first argument.
 _FROM_SHAPE = _names("zeros_like ones_like full_like new_zeros new_ones new_full")
 
@@ -47,7 +46,12 @@ def _device(value):
 
 
 def _tensors(nest):
-    return [leaf for leaf in tree_leaves(nest) if isinstance(leaf, Tensor)]
+    if isinstance(nest, Tensor):
+        return [nest]
+    if isinstance(nest, tuple | list | dict):
+        items = nest.values() if isinstance(nest, dict) else nest
+        return [tensor for item in items for tensor in _tensors(item)]
+    return []
 
 
 def _placed(result, device):
@@ -176,7 +180,7 @@ class Rules(TorchFunctionMode):
             if _where(args[0]) != CPU:
                 raise RuntimeError("only CPU tensors can be pinned")
             return args[0] if _is_pinned(args[0]) else _pinned(args[0].clone())
-        if name in ("device", "_parse_to"):
+        if name in ("device", "_parse_to") or name in _METADATA:
             return function(*args, **kwargs)
         if kwargs.pop("pin_memory", False):
             return _pinned(function(*args, **kwargs))
@@ -194,7 +198,7 @@ class Rules(TorchFunctionMode):
                 moved = self._move("to", made, device)
                 return moved.requires_grad_() if wants_grad else moved
             kwargs["device"] = CPU if device.type == "cuda" else device
-        if device.type != "cuda" or name in _NO_WORK:
+        if device.type != "cuda" or name in _UNFOLLOWED:
             return _placed(function(*args, **kwargs), device)
         with self._in_backward(device) if name in ("backward", "grad") else _Operations(device):
             result = function(*args, **kwargs)
@@ -210,7 +214,7 @@ class Rules(TorchFunctionMode):
         return answers[name] if name in answers else _placed(function(tensor), device)
 
     def _move(self, name, tensor, *args, copy=False, **kwargs):
-        source = _where(tensor)
+        source = tensor.device if tensor.is_meta else _where(tensor)
         if name != "to":
             args = (args[0] if args else name,)
         elif args and isinstance(args[0], Tensor):
@@ -276,9 +280,8 @@ def record_stream(tensor, stream):
     """Stands in for the method, which refuses our streams before any mode sees them."""
     if _where(tensor) == CPU or tensor.layout != torch.strided:
         raise NotImplementedError("record_stream needs a strided tensor on a GPU")
-    for span in _spans(tensor):
-        if span.memory is not None:
-            span.memory.recorded.add(stream)
+    if (memory := Span(tensor.untyped_storage(), 0, 0).memory) is not None:
+        memory.recorded.add(stream)
 
 
 def _refuse_unsigned(name, dtypes):

@@ -1,0 +1,122 @@
+"""What each path asks of a GPU: our launches, torch's operations, waits and scratch memory.
+
+A launch or an operation costs the host about as long as a small batch costs the GPU, so these
+counts decide whether a GPU is kept busy. Each budget is what its path needs today.
+"""
+
+from collections import deque
+from concurrent.futures import wait
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+import sparseloader as sl
+from sparseloader.kernels import cuda
+from sparseloader.loader import batches
+from sparseloader.prefetch import Ahead
+from tests.cuda.simulated_gpu import measure, simulated_gpu
+from tests.matrices import counts
+
+pytestmark = pytest.mark.emulated
+
+ROWS, COLUMNS, BATCH = 192, 512, 8
+X = counts(ROWS, COLUMNS, density=0.4)
+WINDOW_BATCHES = 8
+#: An epoch's windows have 1, 4, 8, 8 and 3 batches.
+BATCHES, WINDOWS = 24, 5
+WINDOW_NNZ = X.nnz * WINDOW_BATCHES / BATCHES
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    source = sl.load(X, obs={"kind": np.arange(ROWS) % 3}, device="cpu")
+    return sl.convert(source, tmp_path_factory.mktemp("budgets") / "store")
+
+
+@pytest.fixture(autouse=True)
+def _in_proportion(monkeypatch):
+    """As with large batches, a launch makes one. The next window is sent as early as it can be."""
+    monkeypatch.setattr(cuda, "LAUNCH_BYTES", BATCH * COLUMNS * 4)
+    monkeypatch.setattr(batches, "_WINDOW_BATCHES", WINDOW_BATCHES)
+    monkeypatch.setattr(Ahead, "is_ready", property(lambda ahead: bool(wait(ahead._pending).done)))
+
+
+class Epoch(NamedTuple):
+    load: dict
+    loader: dict
+    #: For each batch, and for each window.
+    launches: tuple[int, int]
+    operations: tuple[int, int]
+    #: Bytes beside the batch, for each entry of a window. A stored entry takes 3.
+    scratch: float
+
+
+PLAIN, PACKED = {"device": "cuda"}, {"device": "cuda", "packed": True}
+HOST, DISK = {"device": "cpu"}, {"mmap": True}
+CSR, RANKED = {"output": "csr"}, {"output": "ranked", "max_length": 128}
+EPOCHS = {
+    "dense": Epoch(PLAIN, {}, (1, 0), (0, 1), 0.12),
+    "dense, with labels": Epoch(PLAIN, {"obs": ["kind"]}, (1, 0), (0, 2), 0.16),
+    "weights": Epoch(PLAIN, {"weights": np.arange(ROWS)}, (1, 0), (0, 1), 0.12),
+    "balance": Epoch(PLAIN, {"balance": "kind"}, (1, 0), (0, 1), 0.12),
+    "csr": Epoch(PLAIN, CSR, (1, 0), (1, 1), 0.16),
+    "ranked": Epoch(PLAIN, RANKED, (0, 3), (29, 3), 14),
+    "packed": Epoch(PACKED, {}, (1, 1), (0, 4), 3.4),
+    "packed, csr": Epoch(PACKED, CSR, (1, 1), (1, 4), 3.4),
+    "host": Epoch(HOST, {}, (1, 0), (0, 2), 6.5),
+    "host, csr": Epoch(HOST, CSR, (1, 0), (1, 2), 6.5),
+    "host, packed": Epoch(HOST | {"packed": True}, {}, (1, 1), (0, 4), 5.9),
+    "disk": Epoch(DISK, {}, (1, 0), (0, 2), 6.5),
+}
+
+
+def n_bytes(x):
+    if isinstance(x, tuple):
+        return sum(map(n_bytes, x))
+    if x.is_sparse_csr:
+        return n_bytes((x.crow_indices(), x.col_indices(), x.values()))
+    return x.nbytes
+
+
+def names(cost, *kinds):
+    return [call.name for kind in kinds for call in cost.of(kind)]
+
+
+@pytest.mark.parametrize("path", EPOCHS)
+def test_an_epoch(folder, path):
+    budget = EPOCHS[path]
+    with simulated_gpu():
+        view = sl.load(folder, **budget.load).normalize_total(1e4).log1p()
+        loader = sl.SparseLoader(view, BATCH, shuffle=True, device="cuda", **budget.loader)
+        loader.set_epoch(0)
+        batch_bytes = max(n_bytes(batch["X"]) for batch in loader)
+        loader.set_epoch(0)
+        with measure() as cost:
+            deque(loader, 0)
+    for kind, each in (("launch", budget.launches), ("operation", budget.operations)):
+        assert cost.count(kind) <= each[0] * BATCHES + each[1] * WINDOWS, names(cost, kind)
+    assert cost.count("launch") >= WINDOWS
+    assert names(cost, "wait", "download") == []
+    assert cost.count("copy wait") <= WINDOWS
+    assert cost.peak_bytes - batch_bytes <= budget.scratch * WINDOW_NNZ
+    assert cost.kept_bytes == 0
+
+
+def test_small_batches_share_a_launch(folder, monkeypatch):
+    monkeypatch.setattr(cuda, "LAUNCH_BYTES", WINDOW_BATCHES * BATCH * COLUMNS * 4)
+    with simulated_gpu() as launches:
+        deque(sl.SparseLoader(sl.load(folder, device="cuda"), BATCH, shuffle=True), 0)
+    assert len(launches) == WINDOWS
+
+
+@pytest.mark.parametrize(
+    ("tier", "beside_the_rows"),
+    [("host", 17 * ROWS), ("disk", 17 * ROWS), ("host, packed", 33 * ROWS + 8 * COLUMNS)],
+)
+def test_an_epoch_uploads_each_row_once(folder, tier, beside_the_rows):
+    with simulated_gpu():
+        store = sl.load(folder, **EPOCHS[tier].load)
+        with measure() as cost:
+            deque(sl.SparseLoader(store, BATCH, shuffle=True, device="cuda"), 0)
+    assert store.nbytes <= cost.bytes("upload") <= store.nbytes + beside_the_rows
