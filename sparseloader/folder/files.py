@@ -202,12 +202,12 @@ class ArrayFile(StoredFile):
         self, starts: np.ndarray, ends: np.ndarray, out: np.ndarray, n_threads: int
     ) -> None:
         """Fill `out` with each ``array[start:end]``, end to end and unchecked."""
-        from ..kernels.cpu.read_ranges import read_ranges
-
         starts, ends, raw = self.positions(starts), self.positions(ends), as_bytes(out)
         places, done = np.append(0, np.cumsum(ends - starts)), np.zeros(len(starts), np.int64)
         assert places[-1] == len(raw)
         if self._descriptor is not None and len(starts) > 1:
+            from ..kernels.cpu.read_ranges import read_ranges
+
             done = read_ranges(self._descriptor, starts, places, raw, n_threads)
         # The kernel tries each range once. Here a short read goes on, and a failed one raises.
         for k in np.flatnonzero(done < ends - starts):
@@ -215,9 +215,9 @@ class ArrayFile(StoredFile):
 
     def announce(self, starts: np.ndarray, ends: np.ndarray) -> None:
         """Have the system start on these ranges, all at once, so that the disk stays busy."""
-        from ..kernels.cpu.read_ranges import announce
-
         if self._descriptor is not None:
+            from ..kernels.cpu.read_ranges import announce
+
             announce(self._descriptor, self.positions(starts), self.positions(ends))
 
     def positions(self, items: Any) -> Any:

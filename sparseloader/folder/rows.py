@@ -34,6 +34,7 @@ RESIDENT_OBSM_BYTES = 1 << 26
 _CRC_FIRST_BYTES = 1 << 30
 #: What a thread reads at a time, so that the checks find it in the cache.
 _COPY_BYTES = 4 << 20
+_INDEX_IT = "Index it to read only some of its rows."
 _HOST = torch.device("cpu")
 
 
@@ -160,7 +161,8 @@ class OnDisk(Layout):
         in_order: bool = False,
     ) -> Layout:
         """Read `rows` into `arrays`, and check them. Whoever reads `in_order` sees to the CRCs."""
-        from ..kernels.cpu.check_rows import check_plain, row_checksums
+        from ..kernels.cpu.check_packed import first_fault
+        from ..kernels.cpu.check_rows import first_plain_fault, row_checksums
 
         starts, ends = _joined(self._starts[rows], np.diff(spans))
         if not in_order:
@@ -173,13 +175,12 @@ class OnDisk(Layout):
 
         indptr = host_offsets(self.lengths(rows)) if self.is_packed else spans
         layout = self._layout(arrays, indptr, spans)
+        sums = None if self._checksums is None else np.empty(len(rows), np.uint64)
         if isinstance(layout, Plain):
-            sums, fault = check_plain(layout.csr, n_threads)
+            fault = first_plain_fault(layout.csr, sums, n_threads)
         else:
-            from ..kernels.cpu.check_packed import first_fault
-
-            sums = row_checksums(spans, [arrays[0].numpy()], n_threads)
             fault = first_fault(layout.packed, n_threads)
+            sums = None if sums is None else row_checksums(spans, [arrays[0].numpy()], n_threads)
         if fault is None and self._checksums is not None:
             fault = _first_mismatch(sums, self._checksums[rows])
         if fault is not None:
@@ -241,7 +242,8 @@ class DiskArray(NDArrayOperatorsMixin):
         return self._whole.take(indices, axis, **options)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return self._whole.astype(dtype or self.dtype, copy=bool(copy))
+        whole = self._file.read(_INDEX_IT) if copy else self._whole
+        return whole.astype(self.dtype if dtype is None else dtype, copy=False)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         if any(isinstance(out, DiskArray) for out in options.get("out", ())):
@@ -262,7 +264,7 @@ class DiskArray(NDArrayOperatorsMixin):
 
     @cached_property
     def _whole(self) -> np.ndarray:
-        array = self._file.read("Index it to read only some of its rows.")
+        array = self._file.read(_INDEX_IT)
         array.flags.writeable = False
         return array
 
@@ -354,7 +356,7 @@ def _joined(starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.nda
     return starts[is_edge[:-1]], ends[is_edge[1:]]
 
 
-def _first_mismatch(found: np.ndarray, expected: np.ndarray) -> tuple[int, str] | None:
+def _first_mismatch(found: Any, expected: np.ndarray) -> tuple[int, str] | None:
     wrong = found != expected
     return (int(wrong.argmax()), "its checksum is wrong") if wrong.any() else None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ...folder.manifest import MANIFEST, read_manifest, serialised
 from ...io.convert import convert
 from ...io.load import load
 from ...loader.order import Order
@@ -36,6 +38,7 @@ def run(settings: Settings) -> Iterator[Comparison]:
         yield _from_memory(job, settings.repeats, workload.name)
         with tempfile.TemporaryDirectory(prefix="sparseloader-bench-") as folder:
             yield from _from_disk(job, Path(folder), settings.repeats, workload.name)
+            yield from _checksums(job, Path(folder), settings.repeats, workload.name)
 
 
 def _from_memory(job: Job, repeats: int, workload: str) -> Comparison:
@@ -66,6 +69,29 @@ def _from_disk(job: Job, folder: Path, repeats: int, workload: str) -> Iterator[
         case = {"workload": workload, "batch": job.batch_size, "from": "disk", "cache": cache}
         seconds = race(runs, repeats, job.device, prepare)
         yield Comparison(case, seconds, (), None, job.matrix.shape[0], extras=diversity)
+
+
+def _checksums(job: Job, folder: Path, repeats: int, workload: str) -> Iterator[Comparison]:
+    """What comparing each row with its checksum adds to an epoch, when no disk hides the cost."""
+    for layout in _LAYOUTS:
+        bare = _without_row_checksums(folder / layout, folder / f"{layout}-bare")
+        paths = {"with checksums": folder / layout, "without": bare}
+        for size in (1, 32):
+            runs = {}
+            for name, path in paths.items():
+                contender = sparseloader(job, load(path, mmap=True), block_size=size)
+                job.check(name, contender)  # and a small folder's CRCs are checked here, once
+                runs[name] = drain(contender)
+            case = {"workload": workload, "batch": job.batch_size, "layout": layout, "block": size}
+            seconds = race(runs, repeats, job.device)
+            yield Comparison(case, seconds, ("without",), None, job.matrix.shape[0])
+
+
+def _without_row_checksums(folder: Path, out: Path) -> Path:
+    manifest = read_manifest(shutil.copytree(folder, out))
+    del manifest["row_checksums"]
+    (out / MANIFEST).write_bytes(serialised(manifest))
+    return out
 
 
 def labels_a_batch(batch_size: int, block_size: int) -> float:

@@ -38,21 +38,22 @@ def row_checksums(offsets: np.ndarray, arrays: Sequence[np.ndarray], n_threads: 
     return sums
 
 
-def check_plain(csr: Csr, n_threads: int) -> tuple[np.ndarray, tuple[int, str] | None]:
-    """Each row's checksum, and the first damaged row with its fault. `indptr` is sound.
+def first_plain_fault(csr: Csr, sums: np.ndarray | None, n_threads: int) -> tuple[int, str] | None:
+    """The first damaged row and what is wrong with it. `indptr` is sound.
 
-    One pass does both, while the row is in the cache.
+    `sums`, if given, gets each row's checksum in the same pass, while the row is in the cache.
     """
-    sums, faults = np.empty(csr.n_rows, np.uint64), np.empty(csr.n_rows, np.uint8)
+    faults = np.empty(csr.n_rows, np.uint8)
+    out = torch.uint64 if sums is None else torch.from_numpy(sums)
     bits = csr.data.view(BITS_OF_SIZE[csr.data.itemsize])
     launch(
         _check_rows, n_threads, csr.indptr, csr.indices, bits, int(csr.data.is_floating_point()),
-        csr.n_rows, csr.n_columns, torch.from_numpy(sums), torch.from_numpy(faults),
+        csr.n_rows, csr.n_columns, out, torch.from_numpy(faults),
     )  # fmt: skip
     if not faults.any():
-        return sums, None
+        return None
     row = int(np.argmax(faults != 0))
-    return sums, (row, _CAUSES[int(faults[row])])
+    return row, _CAUSES[int(faults[row])]
 
 
 @intrinsic
@@ -124,9 +125,10 @@ def _check_rows(
         for row in range(first, last):
             at, count = indptr[row], indptr[row + 1] - indptr[row]
             columns, values = advance(indices, at), advance(data, at)
-            sums[row] = _checksum(
-                address(columns), count * item_size(indices),
-                address(values), count * item_size(data),
-            )  # fmt: skip
+            if address(sums):
+                sums[row] = _checksum(
+                    address(columns), count * item_size(indices),
+                    address(values), count * item_size(data),
+                )  # fmt: skip
             faults[row] = _fault(columns, values, count, n_columns, is_float)
         first, last = claim(work, n_rows, _GRAIN)
