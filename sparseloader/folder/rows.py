@@ -270,7 +270,7 @@ class DiskArray(NDArrayOperatorsMixin):
 
     @cached_property
     def _checksums(self) -> np.ndarray | None:
-        return self._checksum_file and self._checksum_file.read()
+        return None if self._checksum_file is None else self._checksum_file.read()
 
     def _read(self, rows: np.ndarray) -> np.ndarray:
         from ..kernels.cpu.check_rows import row_checksums
