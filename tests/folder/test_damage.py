@@ -62,7 +62,7 @@ def write(matrix, out, layout, embedding=EMBEDDING):
 def assert_right(store, matrix=X):
     ids = store.row_ids
     np.testing.assert_array_equal(store[:].cpu(), matrix[ids].toarray())
-    np.testing.assert_array_equal(store.obsm["e"][:], EMBEDDING[ids])
+    np.testing.assert_array_equal(store._obsm["e"][:], EMBEDDING[ids])
     np.testing.assert_array_equal(store._obs.column("n"), ids)
     np.testing.assert_array_equal(
         store._obs.column("kind").cat.codes, np.array([0, 1, -1])[ids % 3]
@@ -215,11 +215,11 @@ def test_files_overwritten_while_open(folder, layout, how, was_read, monkeypatch
         contents = {"emptied": b"", "zeroed": bytes(path.stat().st_size)}
         path.write_bytes(contents.get(how, (tmp_path / "other" / path.name).read_bytes()))
     loader = sl.SparseLoader(store, 16)
-    for read in (lambda: store[:], lambda: list(loader), lambda: store.obsm["e"][[59, 3]]):
+    for read in (lambda: store[:], lambda: list(loader), lambda: store._obsm["e"][[59, 3]]):
         with pytest.raises(sl.FormatError, match="load it again"):
             read()
     with pytest.raises(sl.FormatError, match="load it again"):
-        np.asarray(store.obsm["e"])
+        np.asarray(store._obsm["e"])
 
 
 def test_a_folder_that_is_touched_or_replaced_while_open_keeps_its_rows(folder, monkeypatch):
@@ -253,7 +253,7 @@ def test_only_the_disk_tier_keeps_files_open(layout, tmp_path):
 
 def test_a_large_obsm_array_acts_as_numpy_s(folder):
     store = sl.load(folder, device="cpu")
-    array, mask = store.obsm["e"], np.arange(60) % 7 == 0
+    array, mask = store._obsm["e"], np.arange(60) % 7 == 0
     keys = [5, -1, slice(None, None, -7), slice(9, 3), [4, 4, -60], mask, np.array([[1], [2]])]
     keys += [(3, 1), (slice(4), [2, 0]), ([1, 2], [0, 2]), (mask, slice(2)), ([3], None), (2, ...)]
     for key in keys:
@@ -261,14 +261,19 @@ def test_a_large_obsm_array_acts_as_numpy_s(folder):
         np.testing.assert_array_equal(array[key], EMBEDDING[key])
     with pytest.raises(IndexError):
         array[60]
-    for batch in sl.SparseLoader(store, 16, shuffle=True, obsm="e"):
-        np.testing.assert_array_equal(batch["e"], EMBEDDING[batch["index"]])
     np.testing.assert_array_equal(store.take([9, 2]).obsm["e"], EMBEDDING[[9, 2]])
     assert "_whole" not in vars(array)
     for use in (lambda a: a[..., 1], lambda a: a * 2 - a.mean(0), lambda a: a.T, np.cov):
         np.testing.assert_array_equal(use(array), use(EMBEDDING))
     with pytest.raises(ValueError, match="read-only"):
         array += 1
+
+
+def test_a_loader_reads_a_large_obsm_array_row_by_row(new):
+    store = sl.load(new, device="cpu")
+    for batch in sl.SparseLoader(store, 16, shuffle=True, obsm="e"):
+        np.testing.assert_array_equal(batch["e"], EMBEDDING[batch["index"]])
+    assert "_whole" not in vars(store._obsm["e"])
 
 
 def test_fuzzed_arrays_under_good_checksums_are_refused_or_canonical(new):

@@ -13,7 +13,7 @@ import numpy as np
 from ...folder.manifest import MANIFEST, read_manifest, serialised
 from ...io.convert import convert
 from ...io.load import load
-from ...loader.order import Order
+from ...loader.samplers.shuffled import Shuffled, ShuffledBlocks
 from .. import page_cache
 from ..contenders import Job, drain, sparseloader
 from ..report import Comparison
@@ -97,6 +97,11 @@ def _without_row_checksums(folder: Path, out: Path) -> Path:
 def labels_a_batch(batch_size: int, block_size: int) -> float:
     """The mean number of different labels in a shuffled batch of a file sorted by label."""
     count = min(_SAMPLED_BATCHES, _SORTED_ROWS // batch_size)
-    rows = Order(_SORTED_ROWS, True, 0, block_size=block_size)(0, np.arange(count * batch_size))
+    order = (
+        Shuffled(_SORTED_ROWS, 0)
+        if block_size == 1
+        else ShuffledBlocks(_SORTED_ROWS, 0, block_size)
+    )
+    rows = order.rows(np.arange(count * batch_size), 0)
     labels = np.sort(rows.reshape(count, batch_size) * _LABELS // _SORTED_ROWS)
     return 1 + np.count_nonzero(np.diff(labels)) / count
