@@ -78,7 +78,7 @@ def test_any_cut_missing_or_changed_file_is_noticed(packed, folder, tmp_path):
                 Folder.open(folder).verify()
             if path.suffix != ".parquet":
                 with pytest.raises(sl.FormatError):
-                    sl.load(folder).obsm["e"][:]
+                    sl.load(folder)._obsm["e"][:]
         path.write_bytes(whole[:-3])
         with pytest.raises(sl.FormatError, match=f"{path.name} is truncated"):
             sl.load(folder)
