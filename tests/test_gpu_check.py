@@ -31,12 +31,12 @@ def test_it_goes_on_past_failures_and_keeps_their_results(tmp_path):
     write = "import sys; open(sys.argv[1], 'w').write('[1]'); print('so far'); sys.exit(3)"
     pytest_ = [sys.executable, "-m", "pytest", f"--junitxml={RESULT}", "-c", os.devnull, str(tests)]
     steps = [
-        Step("crashes", 1, python(write, RESULT)),
-        Step("is absent", 1, [str(tmp_path / "absent")]),
-        Step("is skipped", 1, [], skip="no reason"),
-        Step("tests", 1, [*pytest_, "-p", "no:cacheprovider"]),
-        Step("no tests", 1, [*pytest_, "-p", "no:cacheprovider", "-k", "nothing"]),
-        Step("passes", 1, python("pass")),
+        Step("crashes", python(write, RESULT)),
+        Step("is absent", [str(tmp_path / "absent")]),
+        Step("is skipped", [], skip="no reason"),
+        Step("tests", [*pytest_, "-p", "no:cacheprovider"]),
+        Step("no tests", [*pytest_, "-p", "no:cacheprovider", "-k", "nothing"]),
+        Step("passes", python("pass")),
     ]
     assert not gpu_check.run_all(steps, tmp_path / "out", 600)
     records = json.loads((tmp_path / "out/gpu_check.json").read_text())["steps"]
@@ -48,11 +48,45 @@ def test_it_goes_on_past_failures_and_keeps_their_results(tmp_path):
     assert "so far\n===== crashes: failed" in (tmp_path / "out/gpu_check.log").read_text()
 
 
-def test_a_step_that_hangs_is_stopped(tmp_path):
-    steps = [Step("hangs", 1, python("import signal; signal.pause()")), Step("", 999, python(""))]
-    assert not gpu_check.run_all(steps, tmp_path, 500)
-    records = json.loads((tmp_path / "gpu_check.json").read_text())["steps"]
-    assert [record["status"] for record in records] == ["timed out", "passed"]
+def statuses(steps, out, seconds):
+    passed = gpu_check.run_all(steps, out, seconds)
+    report = json.loads((out / "gpu_check.json").read_text())
+    assert report["passed"] == passed
+    return passed, [record["status"] for record in report["steps"]]
+
+
+def talks(text):
+    return python(f"import time\nwhile True: print({text!r}); time.sleep(0.05)")
+
+
+@pytest.mark.parametrize("share", [0, 1])
+def test_a_step_that_hangs_is_stopped_and_fails(tmp_path, share):
+    hangs = Step("hangs", python("import signal; signal.pause()"), share, patience=0.5)
+    steps = [hangs, Step("", python(""), 999_999)]
+    assert statuses(steps, tmp_path, 500) == (False, ["hung", "passed"])
+
+
+@pytest.mark.parametrize(
+    ("share", "output", "expected"),
+    [
+        (1, "test_a.py::test_b PASSED [  3%]", (True, ["passed as far as time lasted", "skipped"])),
+        (1, "test_a.py::test_b FAILED [  3%]", (False, ["failed", "skipped"])),
+        (1, "========= Invalid __global__ read of size 4", (False, ["failed", "skipped"])),
+        (0, "test_a.py::test_b PASSED [  3%]", (False, ["timed out", "skipped"])),
+    ],
+)
+def test_running_out_of_time_is_fine_only_as_planned(tmp_path, share, output, expected):
+    steps = [Step("talks", talks(output), share), Step("comes too late", python("1 / 0"), 1)]
+    assert statuses(steps, tmp_path, 0.1) == expected
+
+
+def test_the_headline_is_set_against_the_faster_scipy():
+    seconds = {"sparseloader": 2, "scipy + copy": 300, "scipy, out= + copy": 180}
+    seconds |= {"zero, then scatter": 4, "floor: zero_()": 1.7}
+    result = {"contenders": {name: {"seconds": value} for name, value in seconds.items()}}
+    figures = gpu_check.headline({"results": [result]})
+    expected = [(0.85, "met"), (2, "met"), (90, "missed")]
+    assert [(figure["ratio"], figure["verdict"]) for figure in figures] == expected
 
 
 def test_a_rehearsal_without_the_packages_that_a_gpu_machine_may_lack(tmp_path):
@@ -68,6 +102,12 @@ def test_a_rehearsal_without_the_packages_that_a_gpu_machine_may_lack(tmp_path):
     steps = {step["name"]: step for step in report["steps"]}
     assert steps["doctor"]["status"] == "passed"
     assert steps["GPU tests"]["tests"]["skipped"] > 0
-    assert steps["bench atlas"]["bench"]["results"][0]["case"]["batch"] == 1024
-    workloads = {result["case"]["workload"] for result in steps["bench others"]["bench"]["results"]}
-    assert workloads == {"forum", "hvg", "atlas", "atac"}
+    assert [figure["rival"] for figure in report["headline"]] == ["floor", "scipy"]
+    cases = {
+        name: [result["case"] for result in step["bench"]["results"]]
+        for name, step in steps.items()
+        if "bench" in step
+    }
+    assert cases[gpu_check.HEADLINE][0]["batch"] == 1024
+    assert {"tiers", "csr", "ranked", "pca"} < {case["job"] for case in cases["features"]}
+    assert {case["workload"] for case in cases["batch 128"]} == {"forum", "hvg", "atlas", "atac"}

@@ -57,6 +57,12 @@ class Job:
 
     def check(self, name: str, contender: Contender) -> None:
         """Raise unless an epoch has each row once, and its first batches have the right values."""
+        rows = np.sort(self.checked_rows(name, contender))
+        once = np.array_equal(rows, np.arange(self.matrix.shape[0]))
+        require(once, f"{name} didn't give each row once")
+
+    def checked_rows(self, name: str, contender: Contender) -> np.ndarray:
+        """The rows of an epoch. Raises unless its first batches, dense or CSR, are right."""
         seen = []
         tolerance = max(1e-5, 2 * torch.finfo(self.dtype).eps)
         for number, (rows, batch) in enumerate(contender()):
@@ -64,16 +70,17 @@ class Job:
             if number < _CHECKED_BATCHES:
                 expected = torch.from_numpy(self.matrix[seen[-1]].toarray())
                 if self.normalised:
-                    expected = expected.mul_(
-                        torch.from_numpy(self.factors[seen[-1], None])
-                    ).log1p_()
+                    expected.mul_(torch.from_numpy(self.factors[seen[-1], None])).log1p_()
+                made = batch.cpu().float().to_dense()
                 same = batch.shape == expected.shape and batch.dtype == self.dtype
-                if not same or not torch.allclose(
-                    batch.cpu().float(), expected, tolerance, 1e-7, True
-                ):
-                    raise RuntimeError(f"{name} made a wrong batch, so it won't be timed")
-        if not np.array_equal(np.sort(np.concatenate(seen)), np.arange(self.matrix.shape[0])):
-            raise RuntimeError(f"{name} didn't give each row once, so it won't be timed")
+                same = same and torch.allclose(made, expected, tolerance, 1e-7, True)
+                require(same, f"{name} made a wrong batch")
+        return np.concatenate(seen)
+
+
+def require(condition: Any, fault: str) -> None:
+    if not condition:
+        raise RuntimeError(f"{fault}, so it won't be timed")
 
 
 def drain(contender: Contender) -> Callable[[], None]:

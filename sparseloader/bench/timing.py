@@ -1,17 +1,24 @@
-"""Timing contenders against each other."""
+"""Timing contenders against each other, and measuring a job's peak memory."""
 
 from __future__ import annotations
 
 import gc
+import multiprocessing
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 
 # Quick contenders run for more rounds than asked, until this much time is spent in all.
 _SECONDS_A_REPEAT = 0.3
 _MOST_ROUNDS = 10
+
+Result = TypeVar("Result")
 
 
 def race(
@@ -49,3 +56,19 @@ def _seconds(run: Callable[[], object], device: torch.device) -> float:
 def _wait(device: torch.device) -> None:
     if device.type != "cpu":
         getattr(torch, device.type).synchronize(*([device] if device.type == "cuda" else []))
+
+
+def in_fresh_process(function: Callable[..., Result], *arguments: Any) -> Result:
+    """``function(*arguments)`` in a new interpreter, with as many threads as this one."""
+    context, threads = multiprocessing.get_context("spawn"), (torch.get_num_threads(),)
+    with ProcessPoolExecutor(1, context, torch.set_num_threads, threads) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def peak_bytes() -> int:
+    """The most host memory that this process has held. Only a fresh one can tell a job's."""
+    if sys.platform == "linux":  # there, ru_maxrss starts from the parent's peak
+        return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

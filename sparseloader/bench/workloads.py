@@ -1,15 +1,16 @@
-"""The matrices that benchmarks run on: synthetic ones described in TOML, or a user's own file."""
+"""What a benchmark runs on: the user's settings, and a matrix described in TOML or in a file."""
 
 from __future__ import annotations
 
 import tomllib
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 
 import numpy as np
 import scipy.sparse as sp
+import torch
 
 from ..errors import listing
 from .synthetic import synthetic_counts
@@ -28,6 +29,32 @@ class Workload:
     def matrix(self) -> sp.csr_matrix:
         """float32, with sorted indices. Callers must not change it."""
         return _latest(self.make)
+
+    @property
+    def is_counts(self) -> bool:
+        """Whether its rows can be normalised and logged."""
+        data = self.matrix().data
+        return bool(((data >= 0) & (data < np.inf)).all())
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: torch.device
+    #: Workload names or files. Empty leaves the choice to each suite.
+    names: tuple[str, ...] = ()
+    #: Empty leaves the choice to each workload.
+    batch_sizes: tuple[int, ...] = ()
+    dtype: torch.dtype = torch.float32
+    repeats: int = 5
+    #: Multiplies the number of rows of synthetic workloads.
+    scale: float = 1.0
+
+    def workloads(self, *defaults: str) -> list[Workload]:
+        """The workloads that the user named, or else the suite's `defaults`."""
+        return [_find(name, self.scale) for name in self.names or defaults]
+
+    def batch_sizes_of(self, workload: Workload) -> tuple[int, ...]:
+        return self.batch_sizes or workload.batch_sizes
 
 
 @lru_cache(maxsize=1)
@@ -72,6 +99,9 @@ def find_workload(name: str, scale: float = 1.0) -> Workload:
     n_rows, n_columns, nnz_per_row = (config[key] for key in _SIZES)
     make = partial(synthetic_counts, max(1, round(n_rows * scale)), n_columns, nnz_per_row)
     return Workload(path.stem, tuple(batch_sizes), make)
+
+
+_find = cache(find_workload)
 
 
 def _is_count(value: object) -> bool:

@@ -7,7 +7,10 @@ from typing import Annotated, Any
 
 import typer
 
-SUITES = ("loader", "ops", "ranked", "files", "tiers", "training", "peers", "size", "tiles")
+SUITES = (
+    "loader", "features", "busy", "ops", "ranked", "files", "tiers", "training", "peers", "size",
+    "tiles",
+)  # fmt: skip
 _DTYPES = ("float32", "float16", "bfloat16", "float64")
 
 
@@ -54,7 +57,7 @@ def bench(
     from rich.console import Console
 
     from ..bench.report import environment
-    from ..bench.settings import Settings
+    from ..bench.workloads import Settings
     from ..store.devices import resolve_device
 
     if threads:

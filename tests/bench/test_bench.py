@@ -5,9 +5,11 @@ import pytest
 import scipy.sparse as sp
 import torch
 
+import sparseloader as sl
 from sparseloader.bench import timing
 from sparseloader.bench.contenders import Job, sparseloader
 from sparseloader.bench.report import Comparison
+from sparseloader.bench.suites import busy, features
 from sparseloader.bench.synthetic import synthetic_counts
 from sparseloader.bench.workloads import built_in, find_workload
 from sparseloader.cli import main
@@ -40,6 +42,55 @@ def test_the_loader_suite_reports_rates_hardware_and_versions(tiny, tmp_path, de
     assert ours["rows/s"] == pytest.approx(300 / ours["seconds"])
     assert ours["GB/s"] == pytest.approx(300 * 200 * 4 / 1e9 / ours["seconds"])
     assert "% of floor" in capsys.readouterr().out
+    race = report["results"][1]["contenders"]
+    ratio = race["sparseloader, raw"]["seconds"] / race["sparseloader"]["seconds"]
+    assert race["sparseloader"]["x raw"] == pytest.approx(ratio)
+
+
+def test_the_features_suite_covers_each_tier_output_and_operation(tmp_path, device):
+    sp.save_npz(tmp_path / "mine.npz", counts(40, 60))
+    options = ("--suite", "features", "--batch-size", 16, "--device", device)
+    results = bench(tmp_path, tmp_path / "mine.npz", *options)["results"]
+    jobs = {result["case"]["job"]: result["contenders"] for result in results}
+    assert list(jobs) == [*features.EPOCHS, "store @ W", *features.OPERATIONS]
+    assert {"plain", "packed", "disk", "disk, packed"} < set(jobs["tiers"])
+    on_gpu = device.type == "cuda"
+    assert ("host" in jobs["tiers"]) == ("peak GPU MB" in jobs["pca"]["sparseloader"]) == on_gpu
+
+
+@pytest.mark.parametrize("name", features.OPERATIONS)
+def test_an_operation_on_other_numbers_is_not_timed(name):
+    store = sl.load(counts(40, 60).power(2), device="cpu")
+    operation = features.OPERATIONS[name](counts(40, 60).astype(np.float32), store)
+    with pytest.raises(RuntimeError, match=f"{name} differs from scipy's"):
+        features._time_operation(operation, store, 1, {"job": name})
+
+
+@pytest.mark.parametrize("name", ["weights", "csr", "ranked"])
+def test_an_epoch_of_other_numbers_is_not_timed(name):
+    job, store = Job(counts().astype(np.float32), 16, CPU), sl.load(counts() * 2, device="cpu")
+    with pytest.raises(RuntimeError, match=r"sparseloader .* wrong"):
+        features.EPOCHS[name](job, store, 1, {})
+
+
+def test_the_busy_suite_races_all_threads_against_one(tiny, tmp_path):
+    threads = torch.get_num_threads()
+    (result,) = bench(tmp_path, tiny, "--suite", "busy")["results"]
+    ours, alone = (result["contenders"][name] for name in ("sparseloader", busy.ALONE))
+    assert ours["x one thread"] == pytest.approx(alone["seconds"] / ours["seconds"])
+    assert (result["case"]["batch"], torch.get_num_threads()) == (128, threads)
+
+
+def test_the_busy_core_is_freed_after_an_error():
+    with pytest.raises(ZeroDivisionError), busy.busy_core() as child:
+        1 / (child.poll() is not None)
+    assert child.poll() is not None
+
+
+def test_the_busy_core_is_freed_if_the_benchmark_is_killed():
+    with pytest.raises(RuntimeError, match="ended early"), busy.busy_core() as child:  # noqa: PT012
+        child.stdin.close()  # as the system would
+        child.wait(60)
 
 
 def test_a_users_own_file(tmp_path):

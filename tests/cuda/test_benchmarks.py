@@ -1,15 +1,19 @@
 """The GPU benchmarks' contenders and tile sweep, as far as they run on a CPU."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 import sparseloader as sl
+from scripts import gpu_check
 from sparseloader.bench.contenders import Job
 from sparseloader.bench.gpu_contenders import SCATTER_FILE, gpu_contenders, torch_coo
-from sparseloader.bench.settings import Settings
-from sparseloader.bench.suites import tiles
+from sparseloader.bench.suites import loader, tiles
+from sparseloader.bench.workloads import Settings
 from sparseloader.kernels.cuda import runtime
 from tests.cuda.emulator import emulate
+from tests.cuda.simulated_gpu import simulated_gpu
 from tests.cuda.test_compile import compile_source, local_bytes
 from tests.matrices import counts
 
@@ -68,3 +72,18 @@ def test_the_sweep_runs_each_tile_size(tmp_path):
 
 def test_there_is_no_sweep_on_other_back_ends():
     assert not list(tiles.run(Settings(CPU)))
+
+
+@pytest.mark.emulated
+def test_the_headline_on_the_simulation(tmp_path):
+    """CuPy's arrays aren't simulated, so its rival is left out."""
+    config = tmp_path / "tiny.toml"
+    config.write_text("rows = 20\ncolumns = 50\nnnz_per_row = 9\nbatch_sizes = [8]")
+    with (
+        simulated_gpu(),
+        mock.patch("sparseloader.bench.gpu_contenders._cupyx", side_effect=ImportError),
+        pytest.warns(RuntimeWarning, match="cupyx is left out"),
+    ):
+        raw, _ = loader.run(Settings(torch.device("cuda:0"), (str(config),), repeats=1))
+    figures = gpu_check.headline({"results": [raw.to_json()]})
+    assert [figure["rival"] for figure in figures] == list(gpu_check.TARGETS)

@@ -2,8 +2,8 @@ from importlib.util import find_spec
 
 import pytest
 
-from sparseloader.bench.settings import Settings
 from sparseloader.bench.suites import ops
+from sparseloader.bench.workloads import Settings
 
 
 @pytest.fixture

@@ -19,10 +19,9 @@ import scipy.sparse as sp
 
 from ...io.convert import convert
 from ...io.load import load
-from ..isolation import in_fresh_process, peak_bytes
 from ..report import Comparison
-from ..settings import Settings
-from ..timing import race
+from ..timing import in_fresh_process, peak_bytes, race
+from ..workloads import Settings
 
 _DENSE_COLUMNS = 2000
 

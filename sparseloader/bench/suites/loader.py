@@ -3,33 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from ...io.load import load
 from ...store.store import CSRStore
 from ..contenders import Contender, Job, drain, floor, scipy_baselines, sparseloader
 from ..report import Comparison
-from ..settings import Settings
 from ..timing import race
+from ..workloads import Settings
 
-FLOOR = "floor: zero_()"
+OURS, RAW, FLOOR = "sparseloader", "sparseloader, raw", "floor: zero_()"
 
 
 def run(settings: Settings) -> Iterator[Comparison]:
     for workload in settings.workloads("forum", "atlas", "hvg", "atac"):
         matrix = workload.matrix()
         store = load(matrix, device=settings.device)
-        is_counts = bool(((matrix.data >= 0) & (matrix.data < float("inf"))).all())
         for batch_size in settings.batch_sizes_of(workload):
-            for normalised in (False, True) if is_counts else (False,):
-                job = Job(matrix, batch_size, settings.device, settings.dtype, normalised)
-                yield compare(
-                    job, _contenders(job, store), settings.repeats, workload=workload.name
-                )
+            raw, case = Job(matrix, batch_size, settings.device, settings.dtype), workload.name
+            contenders = _contenders(raw, store)
+            yield compare(raw, contenders, settings.repeats, workload=case)
+            if workload.is_counts:
+                # A machine's speed drifts between races, so the raw loader joins this one too.
+                job, beside = replace(raw, normalised=True), {RAW: contenders[OURS]}
+                contenders = _contenders(job, store)
+                timed = compare(job, contenders, settings.repeats, beside, workload=case)
+                ratio = timed.seconds[RAW] / timed.seconds[OURS]
+                yield replace(timed, extras={OURS: {"x raw": ratio}})
 
 
 def _contenders(job: Job, store: CSRStore) -> dict[str, Contender]:
-    contenders = {"sparseloader": sparseloader(job, store)}
+    contenders = {OURS: sparseloader(job, store)}
     if job.device.type == "cuda":
         from ..gpu_contenders import gpu_contenders
 
@@ -37,12 +42,22 @@ def _contenders(job: Job, store: CSRStore) -> dict[str, Contender]:
     return contenders
 
 
-def compare(job: Job, contenders: Mapping[str, Contender], repeats: int, **case: Any) -> Comparison:
-    """Check and time `contenders` beside the baselines and the floor."""
+def compare(
+    job: Job,
+    /,
+    contenders: Mapping[str, Contender],
+    repeats: int,
+    beside: Mapping[str, Contender] | None = None,
+    **case: Any,
+) -> Comparison:
+    """Check and time `contenders`, the baselines and the floor.
+
+    Those `beside` them do another job, for which they have been checked already.
+    """
     baselines = scipy_baselines(job)
-    everyone = {**contenders, **baselines}
-    for name, contender in everyone.items():
+    for name, contender in {**contenders, **baselines}.items():
         job.check(name, contender)
+    everyone = {**contenders, **(beside or {}), **baselines}
     runs = {name: drain(contender) for name, contender in everyone.items()}
     seconds = race(runs | {FLOOR: floor(job)}, repeats, job.device)
     case |= {

@@ -19,11 +19,10 @@ from ... import kernels, ops
 from ...io.load import load
 from ...loader.loader import SparseLoader
 from ...store.store import CSRStore
-from ..contenders import TARGET_SUM, drain, from_loader
-from ..isolation import in_fresh_process, peak_bytes
+from ..contenders import TARGET_SUM, drain, from_loader, require
 from ..report import Comparison
-from ..settings import Settings
-from ..timing import race
+from ..timing import in_fresh_process, peak_bytes, race
+from ..workloads import Settings
 
 _OUTPUTS = 128
 _GENES = 2000
@@ -35,14 +34,14 @@ def run(settings: Settings) -> Iterator[Comparison]:
     for workload in settings.workloads("atlas"):
         matrix, case = workload.matrix(), {"workload": workload.name}
         store = load(matrix, device=settings.device)
-        yield _product(matrix, store, settings, case)
-        if ((matrix.data >= 0) & (matrix.data < np.inf)).all():  # counts
+        yield product(matrix, store, settings, case)
+        if workload.is_counts:
             yield _preprocessing(matrix, store, settings, case)
             for batch_size in settings.batch_sizes_of(workload):
                 yield _scaled_loader(store, batch_size, settings, case)
 
 
-def _product(
+def product(
     matrix: sp.csr_matrix, store: CSRStore, settings: Settings, case: dict[str, Any]
 ) -> Comparison:
     on_host = np.random.default_rng(0).standard_normal((matrix.shape[1], _OUTPUTS), np.float32)
@@ -55,7 +54,7 @@ def _product(
     expected = contenders["scipy"]().nan_to_num(0, 0, 0)
     for name in ("sparseloader", "torch CSR"):
         error = (contenders[name]().cpu().nan_to_num(0, 0, 0) - expected).abs().max()
-        _require(error <= 1e-4 * expected.abs().max(), f"{name}'s product differs from scipy's")
+        require(error <= 1e-4 * expected.abs().max(), f"{name}'s product differs from scipy's")
     seconds = race(contenders, settings.repeats, store.device)
     case = case | {"job": "store @ W", "outputs": _OUTPUTS}
     return Comparison(case, seconds, ("scipy", "torch CSR"), n_rows=len(store))
@@ -79,10 +78,10 @@ def _preprocessing(
         copy_counts()
         their_genes, their_variance = contenders["scanpy"]()
         shared = np.isin(genes, their_genes).mean()  # scanpy keeps every gene tied for last place
-        _require(shared >= 0.99, f"only {shared:.1%} of the chosen genes are among scanpy's")
+        require(shared >= 0.99, f"only {shared:.1%} of the chosen genes are among scanpy's")
         scaled = _logged(store).select_columns(their_genes).scale(max_value=_MAX_VALUE)
         variance = ops.pca(scaled, k).explained_variance.cpu()
-        _require(np.allclose(variance, their_variance, 1e-3), "the variances differ from scanpy's")
+        require(np.allclose(variance, their_variance, 1e-3), "the variances differ from scanpy's")
     seconds = race(contenders, settings.repeats, store.device, copy_counts)
     copies.clear()
     with TemporaryDirectory() as folder:
@@ -164,9 +163,4 @@ def _check_scaled(logged: sp.csr_matrix, batch: dict[str, Any]) -> None:
     close = np.allclose(
         batch["X"].cpu().double(), expected.clip(-_MAX_VALUE, _MAX_VALUE), tolerance, 1e-4
     )
-    _require(close, "the scaled batch is wrong")
-
-
-def _require(condition: Any, fault: str) -> None:
-    if not condition:
-        raise RuntimeError(f"{fault}, so it won't be timed")
+    require(close, "the scaled batch is wrong")

@@ -14,8 +14,8 @@ from ..contenders import Job, drain, sparseloader
 from ..gpu_contenders import torch_coo
 from ..peers import CHUNK_SIZE, annbatch_from_zarr, installed_peers
 from ..report import Comparison
-from ..settings import Settings
 from ..timing import race
+from ..workloads import Settings
 from .loader import compare
 
 # torch's COO `index_select` searches every entry for each batch, so an epoch takes time in

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 import torch
-from torch import Tensor
 
 from ...io.load import load
 from ...loader.loader import SparseLoader
-from ...loader.outputs import RankedBatch
-from ..contenders import Job, drain
+from ...loader.outputs.sparse import RankedBatch
+from ...store.store import CSRStore
+from ..contenders import Job, drain, from_loader, require
 from ..report import Comparison
-from ..settings import Settings
 from ..timing import race
+from ..workloads import Settings
 
 MAX_LENGTH = 2048
 #: numpy's default sort is the faster, and doesn't keep ties in column order. Either is a baseline.
@@ -30,26 +30,27 @@ def run(settings: Settings) -> Iterator[Comparison]:
         store = load(matrix, device=settings.device)
         # A factor for each column, as in Geneformer's input, leaves hardly any ties.
         factors = np.random.default_rng(0).uniform(0.5, 2, matrix.shape[1]).astype(np.float32)
-        cases = {"raw": (store, None), "scaled by column": (store * factors, factors)}
         for batch_size in settings.batch_sizes_of(workload):
             job = Job(matrix, batch_size, settings.device, settings.dtype)
-            for name, (view, scale) in cases.items():
-                loader = SparseLoader(
-                    view, batch_size, shuffle=True, dtype=job.dtype, output="ranked",
-                    max_length=MAX_LENGTH, world_size=1,
-                )  # fmt: skip
-                _check(loader, job, scale)
-                runs = {"sparseloader": drain(partial(_epoch, loader))} | {
-                    label: drain(partial(_numpy_epoch, job, scale, kind))
-                    for label, kind in _SORTS.items()
-                }
-                case = {"workload": workload.name, "batch": batch_size, "values": name}
-                seconds = race(runs, settings.repeats, job.device)
-                yield Comparison(case, seconds, tuple(_SORTS), n_rows=matrix.shape[0])
+            for scale in (None, factors):
+                yield compare(job, store, settings.repeats, {"workload": workload.name}, scale)
 
 
-def _epoch(loader: SparseLoader) -> Iterator[tuple[Tensor, Any]]:
-    return ((batch["index"], batch["X"]) for batch in loader)
+def compare(
+    job: Job, store: CSRStore, repeats: int, case: dict[str, Any], scale: np.ndarray | None = None
+) -> Comparison:
+    """Check and time an epoch of the store, times a `scale` for each column."""
+    loader = SparseLoader(
+        store if scale is None else store * scale, job.batch_size, shuffle=True, dtype=job.dtype,
+        output="ranked", max_length=MAX_LENGTH, world_size=1,
+    )  # fmt: skip
+    _check(loader, job, scale)
+    runs = {"sparseloader": drain(from_loader(loader))} | {
+        label: drain(partial(_numpy_epoch, job, scale, kind)) for label, kind in _SORTS.items()
+    }
+    values = "raw" if scale is None else "scaled by column"
+    case = case | {"batch": job.batch_size, "values": values}
+    return Comparison(case, race(runs, repeats, job.device), tuple(_SORTS), n_rows=len(store))
 
 
 def _numpy_epoch(
@@ -79,14 +80,14 @@ def _numpy_batch(
 
 
 def _check(loader: SparseLoader, job: Job, scale: np.ndarray | None) -> None:
-    rows, made = next(_epoch(loader))
-    expected = _numpy_batch(job.matrix, rows.cpu().numpy(), scale, "stable")
+    batch = next(iter(loader))
+    made = batch["X"]
+    expected = _numpy_batch(job.matrix, batch["index"].cpu().numpy(), scale, "stable")
     tolerance = max(1e-6, torch.finfo(job.dtype).eps)
     same = torch.equal(made.mask.cpu(), expected.mask) and torch.allclose(
         made.values.cpu().float(), expected.values, tolerance, 0, equal_nan=True
     )
     # In float64 the loader tells apart values that the float32 loop ties.
-    if not same or not (
-        job.dtype == torch.float64 or torch.equal(made.columns.cpu(), expected.columns)
-    ):
-        raise RuntimeError("sparseloader ranked a batch wrongly, so it won't be timed")
+    if job.dtype != torch.float64:
+        same = same and torch.equal(made.columns.cpu(), expected.columns)
+    require(same, "sparseloader ranked a batch wrongly")

@@ -20,9 +20,9 @@ from ...io.convert import convert
 from ...io.load import load
 from ...loader.loader import SparseLoader
 from .. import page_cache
-from ..isolation import in_fresh_process, peak_bytes
 from ..report import Comparison
-from ..settings import Settings
+from ..timing import in_fresh_process, peak_bytes
+from ..workloads import Settings
 
 _COPIES = 15
 _BATCH_SIZE = 1024

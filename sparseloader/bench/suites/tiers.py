@@ -17,8 +17,8 @@ from ...loader.samplers.shuffled import Shuffled, ShuffledBlocks
 from .. import page_cache
 from ..contenders import Job, drain, sparseloader
 from ..report import Comparison
-from ..settings import Settings
 from ..timing import race
+from ..workloads import Settings
 from .loader import compare
 
 BLOCK_SIZES = (1, 8, 32, 128, 1024)

@@ -15,8 +15,8 @@ from ...store.matrix import Matrix
 from ..contenders import Contender, Job, drain, floor
 from ..gpu_contenders import shuffled_epochs
 from ..report import Comparison
-from ..settings import Settings
 from ..timing import race
+from ..workloads import Settings
 from .loader import FLOOR
 
 TILE_KIB = (4, 8, 12, 16, 24, 32)
@@ -30,10 +30,9 @@ def run(settings: Settings) -> Iterator[Comparison]:
     for workload in settings.workloads("atlas", "forum", "atac"):
         matrix = workload.matrix()
         store = load(matrix, device=settings.device)
-        is_counts = bool(((matrix.data >= 0) & (matrix.data < float("inf"))).all())
         # The largest, since the loader would gather smaller batches together.
         batch_size = min(max(settings.batch_sizes_of(workload)), matrix.shape[0])
-        for normalised in (False, True) if is_counts else (False,):
+        for normalised in (False, True) if workload.is_counts else (False,):
             job = Job(matrix, batch_size, settings.device, settings.dtype, normalised)
             case = {"workload": workload.name, "batch": batch_size}
             case["values"] = "normalised" if normalised else "raw"

@@ -10,8 +10,8 @@ from torch import nn
 
 from ..contenders import Contender, Job, scipy_baselines, sparseloader
 from ..report import Comparison
-from ..settings import Settings
 from ..timing import race
+from ..workloads import Settings
 
 #: Each model's hidden layers.
 MODELS = {"linear": (), "one layer of 128": (128,), "two layers of 1024": (1024, 1024)}

@@ -17,6 +17,7 @@ As a plugin, ``pytest -p tests.cuda.simulated_gpu``, it runs the `gpu` tests whe
 
 import subprocess
 import threading
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from itertools import filterfalse
 from types import SimpleNamespace
@@ -46,6 +47,7 @@ _NOT_QUICK = (
     "tests/ops/test_scanpy.py",  # large matrices, at which the emulator is slow
     "test_random_chains",
     "test_other_suites",  # benchmarks that gpu_check.py doesn't run
+    "tests/ops/test_bench.py",
 )
 
 
@@ -80,6 +82,11 @@ def simulated_gpu():
         if any(str(word).startswith("cuda:") for word in command):  # a child has no simulation
             pytest.skip("needs a real GPU")
         return real(command, **options)
+
+    def submit(pool, function, *arguments, real=ProcessPoolExecutor.submit):
+        if any(isinstance(item, torch.device) and item.type == "cuda" for item in arguments):
+            pytest.skip("needs a real GPU")
+        return real(pool, function, *arguments)
 
     stand_ins = {
         "is_available": lambda: True,
@@ -117,6 +124,7 @@ def simulated_gpu():
             mock.patch.object(Tensor, "record_stream", record_stream),
             mock.patch.object(torch, "autocast", autocast),
             mock.patch.object(subprocess, "check_output", check_output),
+            mock.patch.object(ProcessPoolExecutor, "submit", submit),
             mock.patch.object(threading.Thread, "run", run_by_the_rules),
             mock.patch.object(
                 kernels,
