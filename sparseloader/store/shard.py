@@ -55,10 +55,8 @@ class Shard:
         if self.world_size == 1:
             return tensor
         self._require_group()
-        on_gpu = tensor.device.type == "cpu" and dist.get_backend() == "nccl"
-        total = tensor.to(
-            "cuda" if on_gpu else tensor.device, memory_format=torch.contiguous_format, copy=True
-        )
+        device = _reachable(tensor.device)
+        total = tensor.to(device, memory_format=torch.contiguous_format, copy=True)
         dist.all_reduce(total)
         return total.to(tensor.device)
 
@@ -100,6 +98,18 @@ def process_group() -> tuple[int, int] | None:
     if dist.is_available() and dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
     return None
+
+
+def _reachable(device: torch.device) -> torch.device:
+    """`device` if the process group has a back end for it, or else the nearest that has.
+
+    The back end's name doesn't say: a bare `init_process_group()` calls it "undefined", and
+    registers only the machine's accelerator.
+    """
+    kinds = [pair.partition(":")[0] for pair in dist.get_backend_config().split(",")]
+    if device.type in kinds:
+        return device
+    return torch.device("cpu" if "cpu" in kinds else kinds[0])
 
 
 def _deal(start: int, stop: int, run: int, rank: int, world_size: int) -> np.ndarray:

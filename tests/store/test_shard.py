@@ -1,10 +1,15 @@
+import sys
+
 import numpy as np
 import pytest
+import torch.distributed as dist
 
 import sparseloader as sl
 from sparseloader.store.shard import Shard
+from tests.cuda.simulated_gpu import simulated_gpu
 from tests.matrices import as_numpy, counts
 from tests.torchrun import torchrun
+from tests.views import normalize_total
 
 MATRIX = counts(203, 41, density=0.4)
 DENSE = MATRIX.toarray()
@@ -112,6 +117,45 @@ def test_shard_true_needs_a_group_only_under_a_launcher(folders, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(ValueError, match="init_process_group"):
         sl.load(folders / "plain", shard=True)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(
+    ("group", "options", "carrier"),
+    [
+        ("cuda:gloo", {"device": "cpu"}, "cuda"),  # as a bare init_process_group() beside a GPU
+        ("cuda:gloo", {"mmap": True}, "cuda"),
+        ("cpu:gloo", {"device": "cuda"}, "cpu"),
+        ("gloo", {"device": "cuda"}, "cuda cpu"),  # the median is counted on the host
+        ("gloo", {"device": "cpu"}, "cpu"),
+    ],
+    ids=str,
+)
+def test_sums_travel_on_a_device_that_the_group_has(folders, monkeypatch, group, options, carrier):
+    """The group is real. The other rank is not: it holds the same rows as this one."""
+    carriers = set()
+
+    def all_reduce(tensor):
+        dist.group.WORLD._get_backend(tensor.device)  # raises as the real one would
+        carriers.add(tensor.device.type)
+        tensor *= 2
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    dist.init_process_group(group, store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        monkeypatch.setattr(dist, "get_world_size", lambda: 2)
+        monkeypatch.setattr(dist, "all_reduce", all_reduce)
+        monkeypatch.setattr(dist, "all_gather_object", lambda items, item: None)
+        with simulated_gpu():
+            shard = sl.load(folders / "plain", shard=True, **options)
+            total = sl.ops.column_stats(shard.normalize_total()).sum
+            assert total.device == shard.device
+            total = total.cpu()
+    finally:
+        dist.destroy_process_group()
+    own = DENSE[shard.row_ids].astype(float)
+    np.testing.assert_allclose(total, 2 * normalize_total(own).sum(0))
+    assert carriers == set(carrier.split())
 
 
 JOB = """
