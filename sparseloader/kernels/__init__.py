@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import warnings
 from functools import cache
+from importlib import import_module
+from types import ModuleType
 from typing import cast
 
 import torch
@@ -15,18 +17,27 @@ from .interface import Backend
 @cache
 def backend_for(device: torch.device) -> Backend:
     """The fastest back end that works on `device`."""
-    if device.type == "cpu":
-        from . import cpu
+    own = _own_back_end(device)
+    if own is None:
+        return cast(Backend, portable)
+    if (cause := own.problem(device)) is not None:
+        place = "CPU" if device.type == "cpu" else "GPU"
+        _warn_once(f"sparseloader is using its slower portable back end on the {place}: {cause}")
+        return cast(Backend, portable)
+    return cast(Backend, own)
 
-        return cast(Backend, cpu)
-    if device.type == "cuda":
-        from . import cuda
 
-        problem = cuda.problem(device)
-        if problem is None:
-            return cast(Backend, cuda)
-        _warn_once(f"sparseloader is using its slower portable back end on the GPU: {problem}")
-    return cast(Backend, portable)
+def problem(device: torch.device) -> str | None:
+    """Why the back end that is made for `device` can't run, with the remedy; None if it can, or
+    if there is none."""
+    own = _own_back_end(device)
+    return None if own is None else own.problem(device)
+
+
+def _own_back_end(device: torch.device) -> ModuleType | None:
+    # ROCm calls AMD's GPUs "cuda" too.
+    has_one = device.type == "cpu" or (device.type == "cuda" and torch.version.hip is None)
+    return import_module(f".{device.type}", __name__) if has_one else None
 
 
 @cache

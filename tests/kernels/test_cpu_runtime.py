@@ -1,6 +1,7 @@
 """The CPU back end's threads and disk cache, mostly in fresh processes."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -93,6 +94,51 @@ def test_a_read_only_install_caches_in_the_users_folder(tmp_path):
 
     (tmp_path / "nowhere").touch()
     assert run(tmp_path / "nowhere").stderr.count("Set NUMBA_CACHE_DIR") == 1
+
+
+def test_a_damaged_cache_is_compiled_again_and_mended(tmp_path):
+    code = """
+import pathlib, os, torch
+from sparseloader.kernels.cpu import compiler
+def run():
+    compiler._specialise.cache_clear()
+    out = torch.zeros(1)
+    compiler.launch(compiler._rehearsal, 1, torch.full((1,), 2.0).half(), out)
+    assert out.item() == 2
+    print("next")
+run()
+for pattern in ("*.nbi", "*.nbc"):
+    for damage in (lambda data: b"", lambda data: data[:-9], lambda data: bytes(len(data))):
+        (file,) = pathlib.Path(os.environ["NUMBA_CACHE_DIR"]).rglob(pattern)
+        file.write_bytes(damage(file.read_bytes()))
+        run()
+        run()
+"""
+    cache = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_CACHE_LOCATOR_CLASSES": None}
+    done = python(code, NUMBA_DEBUG_CACHE="1", PYTHONWARNINGS="error", **cache)
+    compiled = ["data saved" in run for run in done.stdout.split("next\n")[:-1]]
+    assert compiled == [True] + [True, False] * 6
+
+
+def test_no_private_module_of_numba_is_imported():
+    for path in Path(sl.__file__).parent.rglob("*.py"):
+        assert not re.search(r"numba\.(_[a-z]|core|np|cpython|misc)", path.read_text()), path
+
+
+@pytest.mark.parametrize(
+    "rename",
+    [
+        "numba.extending.models = object()",
+        "del numba.core.base.BaseContext.make_tuple",
+    ],
+    ids=["model", "context"],
+)
+def test_a_rename_in_numba_costs_speed_and_one_warning(tmp_path, rename):
+    code = f"import numba.extending\n{rename}\nfrom sparseloader import *\n{GATHER}"
+    code += "assert gathers_right() and gathers_right()\n"
+    code += "assert load(dense, device='cpu').backend == 'portable'"
+    cache = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_CACHE_LOCATOR_CLASSES": None}
+    assert python(code, **cache).stderr.count("Warning: sparseloader is using its slower") == 1
 
 
 def test_a_gather_survives_its_store_moving_to_shared_memory():

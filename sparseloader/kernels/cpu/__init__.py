@@ -1,5 +1,6 @@
 """The CPU back end: numba kernels, cached on disk, on `torch.get_num_threads()` threads."""
 
+from .compiler import problem
 from .gather import gather
 from .gather_packed import gather_packed
 from .moments import moments
@@ -19,6 +20,7 @@ __all__ = [
     "matmul",
     "matmul_transposed",
     "moments",
+    "problem",
     "rank",
     "select_columns",
     "sparse_rows",

@@ -6,11 +6,10 @@ from typing import Any
 
 from llvmlite import ir
 from numba import int64, types, uint64
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ..packed import BLOCK
-from .intrinsics import advance, item_size
+from .intrinsics import Pointer, advance, item_size
 from .numbers import inlined
 
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
@@ -94,7 +93,7 @@ def cast_like(typing: Any, model: Any, pointer: Any) -> Any:
 @intrinsic
 def bit_length(typing: Any, word: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.sub(_I64(64), builder.ctlz(args[0], cgutils.false_bit))
+        return builder.sub(_I64(64), builder.ctlz(args[0], ir.IntType(1)(0)))
 
     return types.int64(types.uint64), emit
 
@@ -117,14 +116,16 @@ def header_words(length: int) -> int:
 
 
 @inlined
-def widths_of(header: Any, block: int) -> tuple[int, int]:
+def widths_of(header: Pointer, block: int) -> tuple[int, int]:
     """A block's widths: of its gaps, and of its values."""
     both = int64(header[block >> 1]) >> (16 * (block & 1))
     return both & 0xFF, (both >> 8) & 0xFF
 
 
 @inlined
-def read_fields(target: Any, words: Any, at: int, n_words: int, count: int, width: int) -> None:
+def read_fields(
+    target: Pointer, words: Pointer, at: int, n_words: int, count: int, width: int
+) -> None:
     """Write one more than each of the `count` fields at word `at` to `target`.
 
     `target` has room for a block, and what follows the `count` is arbitrary. `width` fits the

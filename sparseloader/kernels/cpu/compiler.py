@@ -5,6 +5,10 @@ claims its part with `claim(work, ...)`, so any one of them may end up doing it 
 Tensors arrive as pointers to their element type, ints as int64 and floats as float64. Pointers
 are read from the tensors at each launch, because torch moves a tensor's memory when it shares it
 with another process.
+
+No private module of numba is imported anywhere. Its few undocumented names are looked up only while
+a kernel compiles, and `problem` tries them all first, so a rename costs the CPU back end and never
+an import.
 """
 
 from __future__ import annotations
@@ -15,19 +19,21 @@ import struct
 import sys
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from types import FunctionType
 from typing import Any
 
 import numba
+import numba.extending
 import torch
 from numba import types
 from numba.extending import intrinsic
 from torch import Tensor
 
-from .intrinsics import Pointer, atomic_add
-from .numbers import BFLOAT16, FLOAT16, inlined
+from .intrinsics import Pointer, atomic_add, like, on_stack
+from .numbers import BFLOAT16, FLOAT16, ShortFloatPointer, inlined, read
 from .threads import ENTRY, Entry, Threads
 
 #: A kernel's argument. A dtype stands for an absent array: a null pointer of that type.
@@ -35,7 +41,7 @@ Argument = Tensor | torch.dtype | int | float
 
 
 @inlined
-def claim(work: Any, total: int, grain: int) -> tuple[int, int]:
+def claim(work: Pointer, total: int, grain: int) -> tuple[int, int]:
     """The next range of at most `grain` items out of `total`; empty once all are taken."""
     first = min(atomic_add(work, grain), total)
     return first, min(first + grain, total)
@@ -61,6 +67,23 @@ def word(argument: Argument) -> int | float:
     return 0 if isinstance(argument, torch.dtype) else argument
 
 
+def problem(device: torch.device) -> str | None:
+    """Why this numba can't build the kernels; None if it can."""
+    try:
+        prepare(_rehearsal, torch.float16, torch.float32)
+    except Exception as error:  # numba wraps what goes wrong in types of its own
+        cause = f"{type(error).__name__}: {error}".splitlines()[0]
+        return f"numba {numba.__version__} can't compile the kernels ({cause})."
+    return None
+
+
+@inlined
+def _rehearsal(work: Pointer, half: Pointer, out: Pointer) -> None:
+    room = on_stack(out, 1)
+    room[0] = like(out, read(half, claim(work, 1, 1)[0]))
+    out[0] = room[0]
+
+
 # The block that threads share: the arguments, then the work counter on a cache line of its own.
 _PADDING = 8
 
@@ -72,6 +95,7 @@ def _entry(block: Any) -> None:
 
 @cache
 def _specialise(kernel: Any, kinds: tuple[Any, ...]) -> Callable[..., None]:
+    _register_short_floats()
     members = [_numba_type(kind) for kind in kinds]
     packed = types.Tuple([types.CPointer(types.int64), *members])
 
@@ -106,6 +130,11 @@ def _specialise(kernel: Any, kinds: tuple[Any, ...]) -> Callable[..., None]:
     return run
 
 
+@cache
+def _register_short_floats() -> None:
+    numba.extending.register_model(ShortFloatPointer)(numba.extending.models.PointerModel)
+
+
 @inlined
 def _as_it_is(block: Pointer) -> tuple[Pointer]:
     return (block,)
@@ -124,8 +153,12 @@ def _compile(kernel: Any, unpack: Any = _as_it_is, variant: str = "") -> Any:
     function = FunctionType(_entry.__code__, namespace, name)
     function.__qualname__ = name
     # numba tries NUMBA_CACHE_DIR, the package's __pycache__ and the user's cache folder.
+    cached = numba.cfunc(ENTRY, cache=True, error_model="numpy")
+    with suppress(Exception):  # reading a damaged file can raise anything
+        return cached(function)
     try:
-        return numba.cfunc(ENTRY, cache=True, error_model="numpy")(function)
+        numba.njit(cache=True)(function).recompile()  # empties the cache of this one name
+        return cached(function)
     except (RuntimeError, OSError):
         compiled = numba.cfunc(ENTRY, error_model="numpy")(function)
         _warn_uncached()

@@ -1,4 +1,7 @@
-"""What the CPU kernels need from LLVM and numba doesn't offer. All of it is target-neutral."""
+"""What the CPU kernels need from LLVM and numba doesn't offer. All of it is target-neutral.
+
+Code is built with llvmlite itself. numba's helpers for that are private, and may be renamed.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,6 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 #: In a kernel, the address of an array's first element. It is indexed as the array would be.
@@ -15,9 +17,20 @@ Pointer: TypeAlias = Any
 #: Bytes in a cache line.
 LINE = 64
 
-_I32, _I64 = ir.IntType(32), ir.IntType(64)
+_BIT, _I32, _I64 = ir.IntType(1), ir.IntType(32), ir.IntType(64)
 _BYTES = ir.IntType(8).as_pointer()
 _LINE_VECTOR = ir.VectorType(_I64, LINE // 8)
+
+
+def stack_room(builder: Any, kind: Any, count: int = 1) -> Any:
+    """Room for values of an LLVM type, set aside once a call even if it is asked for in a loop."""
+    with builder.goto_entry_block():
+        return builder.alloca(kind, count)
+
+
+def _call_llvm(builder: Any, name: str, *arguments: Any) -> None:
+    prototype = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+    builder.call(builder.module.declare_intrinsic(name, fnty=prototype), arguments)
 
 
 @intrinsic
@@ -67,9 +80,7 @@ def on_stack(typing: Any, pointer: Any, count: Any) -> Any:
         return None
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        room = cgutils.alloca_once(
-            builder, context.get_data_type(pointer.dtype), count.literal_value
-        )
+        room = stack_room(builder, context.get_data_type(pointer.dtype), count.literal_value)
         room.align = LINE
         return room
 
@@ -119,9 +130,8 @@ def prefetch(typing: Any, pointer: Any) -> Any:
     """Start loading a cache line. Any address is safe."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        prototype = ir.FunctionType(ir.VoidType(), [_BYTES, _I32, _I32, _I32])
-        function = cgutils.get_or_insert_function(builder.module, prototype, "llvm.prefetch.p0")
-        builder.call(function, [builder.bitcast(args[0], _BYTES), _I32(0), _I32(2), _I32(1)])
+        line = builder.bitcast(args[0], _BYTES)
+        _call_llvm(builder, "llvm.prefetch.p0", line, _I32(0), _I32(2), _I32(1))
 
     return types.void(pointer), emit
 
@@ -146,9 +156,7 @@ def fence(typing: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         # LLVM's own fence may become a locked instruction, which isn't promised to order them.
         if builder.module.triple.startswith("x86_64"):
-            prototype = ir.FunctionType(ir.VoidType(), [])
-            name = "llvm.x86.sse.sfence"
-            builder.call(cgutils.get_or_insert_function(builder.module, prototype, name), [])
+            _call_llvm(builder, "llvm.x86.sse.sfence")
         builder.fence("seq_cst")
 
     return types.void(), emit
@@ -159,7 +167,9 @@ def copy_bytes(typing: Any, target: Any, source: Any, count: Any) -> Any:
     """C's memcpy."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        cgutils.raw_memcpy(builder, args[0], args[1], args[2], 1)
+        memcpy = builder.module.declare_intrinsic("llvm.memcpy", [_BYTES, _BYTES, _I64])
+        to, origin = (builder.bitcast(arg, _BYTES) for arg in args[:2])
+        builder.call(memcpy, [to, origin, args[2], _BIT(0)])
 
     return types.void(target, source, types.int64), emit
 
@@ -167,9 +177,7 @@ def copy_bytes(typing: Any, target: Any, source: Any, count: Any) -> Any:
 @intrinsic
 def trailing_zeros(typing: Any, word: Any) -> Any:
     """The position of the lowest set bit of a non-zero uint64."""
-    return types.int64(types.uint64), lambda _, builder, __, args: builder.cttz(
-        args[0], cgutils.true_bit
-    )
+    return types.int64(types.uint64), lambda _, builder, __, args: builder.cttz(args[0], _BIT(1))
 
 
 @intrinsic

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from numba import njit
 from torch import Tensor
@@ -11,7 +9,7 @@ from torch import Tensor
 from ..csr import Csr
 from ..form import Form
 from .compiler import claim, launch
-from .intrinsics import address, advance, on_stack
+from .intrinsics import Pointer, address, advance, on_stack
 from .numbers import inlined
 from .threads import threads_for
 from .transform import RUN, source_arguments, transform
@@ -35,7 +33,7 @@ def moments(matrix: Csr, form: Form, axis: int, center: Tensor | None) -> Tensor
 
 
 @njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, fastmath={"reassoc"})
-def _add_run(sums: Any, values: Any, count: int) -> None:
+def _add_run(sums: Pointer, values: Pointer, count: int) -> None:
     total = squares = 0.0
     for k in range(count):
         total += values[k]
@@ -46,9 +44,9 @@ def _add_run(sums: Any, values: Any, count: int) -> None:
 
 @inlined
 def _row_moments(
-    work: Any, indptr: Any, indices: Any, data: Any,
-    flags: int, row_factor: Any, column_factor: Any, row_scale: Any, affine: Any,
-    n_rows: int, center: Any, out: Any,
+    work: Pointer, indptr: Pointer, indices: Pointer, data: Pointer,
+    flags: int, row_factor: Pointer, column_factor: Pointer, row_scale: Pointer, affine: Pointer,
+    n_rows: int, center: Pointer, out: Pointer,
 ) -> None:  # fmt: skip
     form, values = (flags, row_factor, column_factor, row_scale, affine), on_stack(row_factor, RUN)
     first, last = claim(work, n_rows, _GRAIN)
@@ -70,9 +68,9 @@ def _row_moments(
 
 @inlined
 def _column_moments(
-    work: Any, indptr: Any, indices: Any, data: Any,
-    flags: int, row_factor: Any, column_factor: Any, row_scale: Any, affine: Any,
-    n_rows: int, center: Any, out: Any, n_parts: int, n_columns: int,
+    work: Pointer, indptr: Pointer, indices: Pointer, data: Pointer,
+    flags: int, row_factor: Pointer, column_factor: Pointer, row_scale: Pointer, affine: Pointer,
+    n_rows: int, center: Pointer, out: Pointer, n_parts: int, n_columns: int,
 ) -> None:  # fmt: skip
     form, values = (flags, row_factor, column_factor, row_scale, affine), on_stack(row_factor, RUN)
     part, _ = claim(work, n_parts, 1)

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 from numba import float32, from_dtype, int32, njit, types, uint16, uint32
-from numba.extending import models, overload, register_model
+from numba.extending import overload
 
-from .intrinsics import like, reinterpret
+from .intrinsics import Pointer, like, reinterpret
 
 #: Compiles a function that kernels call. Division follows IEEE, and so doesn't branch.
 inlined = njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True)
@@ -28,7 +28,6 @@ class ShortFloatPointer(types.CPointer):
         return self.name
 
 
-register_model(ShortFloatPointer)(models.PointerModel)
 FLOAT16 = ShortFloatPointer("float16")
 BFLOAT16 = ShortFloatPointer("bfloat16")
 
@@ -63,36 +62,36 @@ def _to_bfloat16(value: Any) -> Any:
     return rounded if value == value else uint16(0x7FC0)
 
 
-def read(pointer: Any, at: int) -> Any:
+def read(pointer: Pointer, at: int) -> Any:
     """``pointer[at]`` as a number."""
     raise TypeError("only for use inside a kernel")
 
 
-def encode(pointer: Any, value: Any) -> Any:
+def encode(pointer: Pointer, value: Any) -> Any:
     """`value` as an element of `pointer`. 16-bit floats round by way of float32, as in torch."""
     raise TypeError("only for use inside a kernel")
 
 
 @overload(read, jit_options={"forceinline": True})
-def _read(pointer: Any, at: int) -> Any:
-    def half(pointer: Any, at: int) -> Any:
+def _read(pointer: Pointer, at: int) -> Any:
+    def half(pointer: Pointer, at: int) -> Any:
         return _from_float16(pointer[at])
 
-    def plain(pointer: Any, at: int) -> Any:
+    def plain(pointer: Pointer, at: int) -> Any:
         return pointer[at]
 
     return half if pointer == FLOAT16 else plain
 
 
 @overload(encode, jit_options={"forceinline": True})
-def _encode(pointer: Any, value: Any) -> Any:
-    def half(pointer: Any, value: Any) -> Any:
+def _encode(pointer: Pointer, value: Any) -> Any:
+    def half(pointer: Pointer, value: Any) -> Any:
         return _to_float16(float32(value))
 
-    def brain(pointer: Any, value: Any) -> Any:
+    def brain(pointer: Pointer, value: Any) -> Any:
         return _to_bfloat16(float32(value))
 
-    def plain(pointer: Any, value: Any) -> Any:
+    def plain(pointer: Pointer, value: Any) -> Any:
         return like(pointer, value)
 
     return {FLOAT16: half, BFLOAT16: brain}.get(pointer, plain)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from numba import uint64
 from torch import Tensor
@@ -13,7 +11,7 @@ from ..memory import empty
 from ..packed import BITS_OF_SIZE, BLOCK
 from .bit_fields import bit_length, header_words, words_for
 from .compiler import claim, launch
-from .intrinsics import address, advance, on_stack
+from .intrinsics import Pointer, address, advance, on_stack
 from .numbers import inlined
 from .threads import threads_for
 
@@ -34,7 +32,7 @@ def pack(matrix: Csr) -> tuple[Tensor, Tensor]:
 
 
 @inlined
-def _write_fields(words: Any, at: int, fields: Any, count: int) -> tuple[int, int]:
+def _write_fields(words: Pointer, at: int, fields: Pointer, count: int) -> tuple[int, int]:
     """Write fields at word `at` in the least width that holds all. Returns it, and their end."""
     union = uint64(0)
     for k in range(count):
@@ -57,8 +55,8 @@ def _write_fields(words: Any, at: int, fields: Any, count: int) -> tuple[int, in
 
 @inlined
 def _pack(
-    work: Any, indptr: Any, ranks: Any, data: Any, n_rows: int, field_type: Any,
-    offsets: Any, words: Any,
+    work: Pointer, indptr: Pointer, ranks: Pointer, data: Pointer, n_rows: int, field_type: Pointer,
+    offsets: Pointer, words: Pointer,
 ) -> None:  # fmt: skip
     """With no `words`, write each row's size to `offsets`. Else write the rows where it says."""
     gaps, values = on_stack(field_type, BLOCK), on_stack(field_type, BLOCK)

@@ -12,10 +12,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
-from .intrinsics import LINE
+from .intrinsics import LINE, stack_room
 
 MAX_LINES = 8
 
@@ -62,8 +61,9 @@ def _emitter(step: Callable[..., Any], keep: bool) -> Callable[..., Any]:
         panel, lines, table, stride, indices, values, entry, end, right = args
         real = signature.args[0].dtype
         vector = ir.VectorType(context.get_value_type(real), 8 * LINE // real.bitwidth)
-        at = cgutils.alloca_once_value(builder, entry)
-        held = [cgutils.alloca_once(builder, vector) for _ in range(MAX_LINES)]
+        at = stack_room(builder, _I64)
+        builder.store(entry, at)
+        held = [stack_room(builder, vector) for _ in range(MAX_LINES)]
 
         def line(start: Any, number: int) -> Any:
             return builder.gep(builder.bitcast(start, vector.as_pointer()), [_I64(number)])

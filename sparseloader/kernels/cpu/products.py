@@ -7,15 +7,13 @@ sums each output, in the order of the entries, so results are the same on any nu
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from numba import njit
 from torch import Tensor
 
 from ..csr import Csr
 from .compiler import claim, launch
-from .intrinsics import LINE, advance, item_size, like, on_stack, prefetch
+from .intrinsics import LINE, Pointer, advance, item_size, like, on_stack, prefetch
 from .numbers import inlined
 from .panels import MAX_LINES, collect, spread
 from .threads import threads_for
@@ -68,7 +66,7 @@ def _divide_up(total: int, size: int) -> int:
 
 
 @inlined
-def _prefetch_entries(indices: Any, values: Any, entry: int) -> None:
+def _prefetch_entries(indices: Pointer, values: Pointer, entry: int) -> None:
     for k in range(2):
         prefetch(advance(indices, entry + k * LINE // item_size(indices)))
     for k in range(4):
@@ -76,7 +74,7 @@ def _prefetch_entries(indices: Any, values: Any, entry: int) -> None:
 
 
 @njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, fastmath={"reassoc"})
-def _dot(vector: Any, indices: Any, values: Any, first: int, end: int) -> Any:
+def _dot(vector: Pointer, indices: Pointer, values: Pointer, first: int, end: int) -> float:
     total = like(values, 0)
     for entry in range(first, end):
         total += values[entry] * vector[indices[entry]]
@@ -85,8 +83,8 @@ def _dot(vector: Any, indices: Any, values: Any, first: int, end: int) -> Any:
 
 @inlined
 def _matmul(
-    work: Any, indptr: Any, indices: Any, values: Any, n_rows: int, n_columns: int,
-    dense: Any, out: Any, width: int, most_lines: int, tile: int, group: int,
+    work: Pointer, indptr: Pointer, indices: Pointer, values: Pointer, n_rows: int, n_columns: int,
+    dense: Pointer, out: Pointer, width: int, most_lines: int, tile: int, group: int,
 ) -> None:  # fmt: skip
     cursors, lanes = on_stack(indptr, _GROUP), LINE // item_size(out)
     first, last = claim(work, n_rows, group)
@@ -110,7 +108,7 @@ def _matmul(
 
 
 @inlined
-def _first_from(indices: Any, entry: int, end: int, column: int) -> int:
+def _first_from(indices: Pointer, entry: int, end: int, column: int) -> int:
     """The first of a row's entries whose column is at least `column`, found with no branch."""
     count = end - entry
     while count > 1:
@@ -122,8 +120,8 @@ def _first_from(indices: Any, entry: int, end: int, column: int) -> int:
 
 @inlined
 def _matmul_transposed(
-    work: Any, indptr: Any, indices: Any, values: Any, n_rows: int, n_columns: int,
-    dense: Any, out: Any, width: int, most_lines: int, tile: int,
+    work: Pointer, indptr: Pointer, indices: Pointer, values: Pointer, n_rows: int, n_columns: int,
+    dense: Pointer, out: Pointer, width: int, most_lines: int, tile: int,
 ) -> None:  # fmt: skip
     cursors, lanes = on_stack(indptr, _GROUP), LINE // item_size(out)
     left, right = claim(work, n_columns, tile)
@@ -149,8 +147,8 @@ def _matmul_transposed(
 
 @inlined
 def _tails_by_column(
-    work: Any, indptr: Any, indices: Any, values: Any, n_rows: int, n_columns: int,
-    starts: Any, tails: Any,
+    work: Pointer, indptr: Pointer, indices: Pointer, values: Pointer, n_rows: int, n_columns: int,
+    starts: Pointer, tails: Pointer,
 ) -> None:  # fmt: skip
     """A counting sort. Column `j` gets ``tails[starts[j]:starts[j + 1]]``: (entry, row's end)."""
     for entry in range(indptr[n_rows]):
@@ -166,7 +164,9 @@ def _tails_by_column(
 
 
 @inlined
-def _add_scaled(sums: Any, factor: Any, indices: Any, values: Any, count: int) -> None:
+def _add_scaled(
+    sums: Pointer, factor: float, indices: Pointer, values: Pointer, count: int
+) -> None:
     """A row's columns differ, so four sums may be read before any is written."""
     for k in range(0, count - 3, 4):
         a, b, c, d = indices[k], indices[k + 1], indices[k + 2], indices[k + 3]
@@ -182,8 +182,9 @@ def _add_scaled(sums: Any, factor: Any, indices: Any, values: Any, count: int) -
 
 @inlined
 def _gram(
-    work: Any, indices: Any, values: Any, n_columns: int, starts: Any, tails: Any, out: Any
-) -> None:
+    work: Pointer, indices: Pointer, values: Pointer, n_columns: int, starts: Pointer,
+    tails: Pointer, out: Pointer,
+) -> None:  # fmt: skip
     column, _ = claim(work, n_columns, 1)
     while column < n_columns:
         sums, last = advance(out, column * n_columns), starts[column + 1]

@@ -10,15 +10,13 @@ in the bits left out are then put right by insertion.
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from numba import int64, uint32, uint64
 from torch import Tensor
 
 from ..csr import Csr
 from .compiler import claim, launch
-from .intrinsics import advance, atomic_add, in_range, item_size, like, trailing_zeros
+from .intrinsics import Pointer, advance, atomic_add, in_range, item_size, like, trailing_zeros
 from .numbers import inlined
 from .sorting_network import LANES, sort_vectors
 from .threads import threads_for
@@ -48,7 +46,7 @@ def rank(matrix: Csr, columns: Tensor, values: Tensor, mask: Tensor) -> None:
 
 
 @inlined
-def _make_keys(keys: Any, data: Any, count: int, infinity: int) -> tuple[int, int, int]:
+def _make_keys(keys: Pointer, data: Pointer, count: int, infinity: int) -> tuple[int, int, int]:
     """Keys in the order wanted, with NaN and then zero last. Returns the non-zeros, the least
     key and the greatest."""
     top = like(keys, uint64(-1) >> uint64(65 - 8 * item_size(keys)))
@@ -63,7 +61,7 @@ def _make_keys(keys: Any, data: Any, count: int, infinity: int) -> tuple[int, in
 
 
 @inlined
-def _find(places: Any, keys: Any, count: int, low: Any, high: Any) -> None:
+def _find(places: Pointer, keys: Pointer, count: int, low: int, high: int) -> None:
     """List the places of the keys from `low` to `high`."""
     found = 0
     for start in range(0, count, _WORD):
@@ -75,7 +73,7 @@ def _find(places: Any, keys: Any, count: int, low: Any, high: Any) -> None:
 
 
 @inlined
-def _peel(order: Any, keys: Any, count: int, least: Any, most: Any) -> tuple[int, int]:
+def _peel(order: Pointer, keys: Pointer, count: int, least: int, most: int) -> tuple[int, int]:
     """Fill `order` from its end, for as long as many entries tie for last place.
 
     Returns how many entries are left, and their greatest key.
@@ -95,7 +93,7 @@ def _peel(order: Any, keys: Any, count: int, least: Any, most: Any) -> tuple[int
 
 
 @inlined
-def _bit_length(number: Any) -> int:
+def _bit_length(number: int) -> int:
     length = 0
     while length < 64 and uint64(number) >> uint64(length):
         length += 1
@@ -103,7 +101,7 @@ def _bit_length(number: Any) -> int:
 
 
 @inlined
-def _insert(keys: Any, order: Any, at: int, gap: int) -> int:
+def _insert(keys: Pointer, order: Pointer, at: int, gap: int) -> int:
     """Move entry `at` down, `gap` places at a time, to where it belongs. Returns the moves."""
     key, place, to = keys[at], order[at], at
     while to >= gap and (keys[to - gap], order[to - gap]) > (key, place):
@@ -115,8 +113,9 @@ def _insert(keys: Any, order: Any, at: int, gap: int) -> int:
 
 @inlined
 def _argsort(
-    order: Any, ordered: Any, items: Any, keys: Any, count: int, least: int, most: int
-) -> None:
+    order: Pointer, ordered: Pointer, items: Pointer, keys: Pointer, count: int, least: int,
+    most: int,
+) -> None:  # fmt: skip
     """The places of `keys` in stable order, and the keys in that order. `items` is scratch."""
     key_bits = _bit_length(uint64(most) - uint64(least))
     place_bits = _bit_length(max(count, LANES) - 1)
@@ -147,9 +146,9 @@ def _argsort(
 
 @inlined
 def _rank(
-    work: Any, indptr: Any, indices: Any, data: Any, n_rows: int,
-    infinity: int, items: Any, keys: Any, taken: Any, room: int,
-    width: int, columns: Any, values: Any, mask: Any,
+    work: Pointer, indptr: Pointer, indices: Pointer, data: Pointer, n_rows: int,
+    infinity: int, items: Pointer, keys: Pointer, taken: Pointer, room: int,
+    width: int, columns: Pointer, values: Pointer, mask: Pointer,
 ) -> None:  # fmt: skip
     """Each thread takes three times `room` of `items` and of `keys`, counted in `taken`."""
     mine = atomic_add(taken, 3 * room)

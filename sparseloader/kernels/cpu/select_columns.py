@@ -6,8 +6,6 @@ sort is needed however the columns are reordered or repeated.
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -15,7 +13,7 @@ from torch import Tensor
 from ..csr import Csr, index_type, offsets_of
 from ..portable.blocks import column_targets
 from .compiler import claim, launch
-from .intrinsics import on_stack, trailing_zeros
+from .intrinsics import Pointer, on_stack, trailing_zeros
 from .numbers import inlined
 from .threads import threads_for
 from .transform import RUN
@@ -50,7 +48,9 @@ def select_columns(matrix: Csr, columns: Tensor) -> Csr:
 
 
 @inlined
-def _count(work: Any, indptr: Any, indices: Any, n_rows: int, copies: Any, lengths: Any) -> None:
+def _count(
+    work: Pointer, indptr: Pointer, indices: Pointer, n_rows: int, copies: Pointer, lengths: Pointer
+) -> None:
     first, last = claim(work, n_rows, _GRAIN)
     while first < last:
         for row in range(first, last):
@@ -63,9 +63,9 @@ def _count(work: Any, indptr: Any, indices: Any, n_rows: int, copies: Any, lengt
 
 @inlined
 def _place(
-    work: Any, indptr: Any, indices: Any, n_rows: int, data: Any,
-    copies: Any, starts: Any, targets: Any, n_new: int,
-    out_indptr: Any, out_indices: Any, out_data: Any,
+    work: Pointer, indptr: Pointer, indices: Pointer, n_rows: int, data: Pointer,
+    copies: Pointer, starts: Pointer, targets: Pointer, n_new: int,
+    out_indptr: Pointer, out_indices: Pointer, out_data: Pointer,
 ) -> None:  # fmt: skip
     marks, origin = np.zeros(n_new // 64 + 1, np.uint64), np.empty(n_new, np.int64)
     survivors = on_stack(indptr, RUN)

@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from .intrinsics import LINE, advance
+from .intrinsics import LINE, Pointer, advance
 from .numbers import inlined
 
 LANES = 16
@@ -70,7 +70,7 @@ def _merge_lanes(typing: Any, items: Any, group: Any) -> Any:
 
 
 @inlined
-def _merge_vectors(items: Any, n: int, size: int) -> None:
+def _merge_vectors(items: Pointer, n: int, size: int) -> None:
     """Merge each `size` vectors, alternately upward and downward."""
     span = size
     while span > 1:
@@ -88,7 +88,7 @@ def _merge_vectors(items: Any, n: int, size: int) -> None:
 
 
 @inlined
-def sort_vectors(items: Any, n: int) -> None:
+def sort_vectors(items: Pointer, n: int) -> None:
     """Sort `n` vectors, a power of two, that start on a cache line."""
     for k in range(n):  # before any order is made, since this complements the odd lanes
         _merge_lanes(advance(items, k * LANES), 1)

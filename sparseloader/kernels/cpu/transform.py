@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TypeAlias
 
 import torch
 
 from ..csr import Csr
 from ..form import BINARIZE, LOG1P, Form, Operands
 from .compiler import Argument
-from .intrinsics import LINE, address, advance, affine_eight, item_size, like, prefetch
+from .intrinsics import LINE, Pointer, address, advance, affine_eight, item_size, like, prefetch
 from .numbers import encode, inlined, log1p, read
 
 #: Entries that a kernel transforms at a time, in a buffer on its stack.
 RUN = 1024
+#: A form inside a kernel: flags, row_factor, column_factor, row_scale and affine.
+FormArguments: TypeAlias = tuple[int, Pointer, Pointer, Pointer, Pointer]
 
 
 def form_arguments(form: Form, real: torch.dtype) -> tuple[Argument, ...]:
@@ -28,7 +30,7 @@ def source_arguments(matrix: Csr, form: Form, real: torch.dtype) -> tuple[Argume
 
 
 @inlined
-def _is_identity(form: Any) -> bool:
+def _is_identity(form: FormArguments) -> bool:
     flags, row_factor, column_factor, row_scale, affine = form
     return (
         flags | address(row_factor) | address(column_factor) | address(row_scale) | address(affine)
@@ -38,8 +40,9 @@ def _is_identity(form: Any) -> bool:
 
 @inlined
 def transform(
-    values: Any, indices: Any, data: Any, first: int, count: int, row: int, form: Any
-) -> None:
+    values: Pointer, indices: Pointer, data: Pointer, first: int, count: int, row: int,
+    form: FormArguments,
+) -> None:  # fmt: skip
     """Write `count` entries of `row`, from offset `first`, to `values`.
 
     Each stage is a loop of its own, so each vectorises.
@@ -75,8 +78,9 @@ def transform(
 
 @inlined
 def encode_run(
-    cells: Any, values: Any, indices: Any, data: Any, first: int, count: int, row: int, form: Any
-) -> None:
+    cells: Pointer, values: Pointer, indices: Pointer, data: Pointer, first: int, count: int,
+    row: int, form: FormArguments,
+) -> None:  # fmt: skip
     """As `transform`, but into `cells` of an output type; `values` is scratch."""
     if _is_identity(form):  # straight to the output's type, so that large integers stay exact
         for k in range(count):
@@ -88,7 +92,7 @@ def encode_run(
 
 
 @inlined
-def prefetch_factors(form: Any, row: int) -> None:
+def prefetch_factors(form: FormArguments, row: int) -> None:
     """Start loading what the form holds for `row`."""
     _, row_factor, _, row_scale, _ = form
     if address(row_factor):
@@ -98,7 +102,7 @@ def prefetch_factors(form: Any, row: int) -> None:
 
 
 @inlined
-def prefetch_run(array: Any, first: int, last: int) -> None:
+def prefetch_run(array: Pointer, first: int, last: int) -> None:
     """Start loading ``array[first:last]``."""
     for at in range(first, last, LINE // item_size(array)):
         prefetch(advance(array, at))

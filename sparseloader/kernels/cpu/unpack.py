@@ -17,7 +17,7 @@ from ..csr import Csr
 from ..packed import BITS_OF_SIZE, BLOCK, PackedRows
 from .bit_fields import accumulate, count_bits, header_words, read_fields, widths_of, words_for
 from .compiler import claim, launch
-from .intrinsics import address, advance, atomic_add, prefetch
+from .intrinsics import Pointer, address, advance, atomic_add, prefetch
 from .numbers import inlined
 from .threads import threads_for
 from .transform import prefetch_run
@@ -45,21 +45,22 @@ def unpack(packed: PackedRows, rows: Tensor, out: Csr) -> None:
 
 
 @inlined
-def prefetch_row(word_offsets: Any, words: Any, row: int) -> None:
+def prefetch_row(word_offsets: Pointer, words: Pointer, row: int) -> None:
     start = word_offsets[row]
     prefetch_run(words, start, min(word_offsets[row + 1], start + _PREFETCHED_WORDS))
 
 
 @inlined
-def open_row(words: Any, at: int, length: int) -> tuple[Any, int, int]:
+def open_row(words: Pointer, at: int, length: int) -> tuple[Any, int, int]:
     """A cursor at the start of the row at word `at`: its widths, next word and last rank."""
     return advance(words, at), at + header_words(length), -1
 
 
 @inlined
 def decode(
-    words: Any, n_words: int, cursor: Any, first: int, count: int, ranks: Any, values: Any
-) -> tuple[Any, int, int]:
+    words: Pointer, n_words: int, cursor: Pointer, first: int, count: int, ranks: Pointer,
+    values: Pointer,
+) -> tuple[Any, int, int]:  # fmt: skip
     """The next `count` entries of a row, after `first` of them. Returns the new cursor.
 
     `first` is a multiple of the block size, and `ranks` and `values` are written in whole blocks.
@@ -78,8 +79,8 @@ def decode(
 
 @inlined
 def _sort(
-    ranks: Any, values: Any, length: int, columns: Any, marks: Any, before: Any,
-    indices: Any, data: Any,
+    ranks: Pointer, values: Pointer, length: int, columns: Pointer, marks: Pointer, before: Pointer,
+    indices: Pointer, data: Pointer,
 ) -> None:  # fmt: skip
     """Write a decoded row in the order of its columns. `marks` is zero before and after."""
     one = uint64(1)
@@ -102,9 +103,10 @@ def _sort(
 
 @inlined
 def _unpack(
-    work: Any, word_offsets: Any, words: Any, n_words: int, columns: Any, n_ranked: int,
-    rows: Any, count: int, grain: int, all_ranks: Any, all_values: Any, room: int, taken: Any,
-    indptr: Any, indices: Any, data: Any,
+    work: Pointer, word_offsets: Pointer, words: Pointer, n_words: int,
+    columns: Pointer, n_ranked: int, rows: Pointer, count: int, grain: int,
+    all_ranks: Pointer, all_values: Pointer, room: int, taken: Pointer,
+    indptr: Pointer, indices: Pointer, data: Pointer,
 ) -> None:  # fmt: skip
     mine = atomic_add(taken, room)
     ranks, values = advance(all_ranks, mine), advance(all_values, mine)
