@@ -13,8 +13,8 @@ from sparseloader.kernels.csr import OUTPUT_TYPES, VALUE_TYPES, Csr
 from sparseloader.kernels.cuda import launchers, runtime
 from sparseloader.kernels.form import Form
 from tests.cuda import exercises
-from tests.cuda.emulator import KernelFault, emulate
-from tests.cuda.exercises import sparse_rows, take
+from tests.cuda.emulator import ORDERS, KernelFault, emulate
+from tests.cuda.exercises import moments, sparse_rows, take
 from tests.cuda.exercises.gather import as_csr, awkward, check, full_form, gather_guarded, reference
 
 pytestmark = pytest.mark.emulated
@@ -177,6 +177,33 @@ def test_a_grid_too_large_is_split(launches, monkeypatch):
     check(awkward(9001), Form(), ROWS)
     take.exercise("cpu")
     assert [blocks for _, blocks in launches] == [6, 6, 6, 6, 7, 4]
+
+
+def test_moments_use_each_kernel_and_go_on_where_the_grid_ends(launches, monkeypatch):
+    monkeypatch.setattr(runtime, "MAX_BLOCKS", 1)
+    for x, axis in ((moments.thin(), 1), (moments.thin(), 0), (awkward(37), 0)):
+        moments.check(cuda, "cpu", x, Form(), axis, centered=True)
+    assert [name.partition("_")[0] for name, _ in launches] == ["row", "scatter", "column"]
+
+
+@pytest.mark.parametrize("n_columns", [1, 255, 256, 257, 2049])
+@pytest.mark.parametrize("table_bytes", [1, 1 << 25])
+def test_moments_at_the_edges_of_tiles_and_parts(one_order, monkeypatch, n_columns, table_bytes):
+    monkeypatch.setattr(launchers, "_TABLE_BYTES", table_bytes)
+    for n_rows in (1, 64, 65, 129):
+        x = sp.vstack([awkward(n_columns)] * 22, "csr")[2 : 2 + n_rows]
+        moments.check(cuda, "cpu", x, full_form(*x.shape), 0, centered=True)
+
+
+def test_moments_have_the_same_bits_in_any_order_of_threads():
+    x = sp.vstack([awkward(600)] * 30, "csr")
+    for axis in (0, 1):
+        results = set()
+        for order in ORDERS:
+            with emulate(order):
+                sums = moments.check(cuda, "cpu", x, full_form(*x.shape), axis, centered=False)
+            results.add(sums.numpy().tobytes())
+        assert len(results) == 1
 
 
 def test_sparse_rows_go_on_where_the_grid_ends(launches, monkeypatch):

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.emulated
 BARRIERS = [
     pytest.param(file, match.span(), id=f"{file}-{number}")
     for file in exercises.FILES
-    for number, match in enumerate(re.finditer(r"__syncthreads\(\)\s*;", runtime.source(file)))
+    for number, match in enumerate(re.finditer(r"__sync(threads|warp)\(\);", runtime.source(file)))
 ]
 
 
@@ -43,8 +43,10 @@ def test_a_missing_barrier_is_caught(file, span):
         ("gather.cu", "int range[2]", "int range[1]", "out of bounds|global-buffer-overflow"),
         ("gather.cu", "row < n_rows;", "row < 100;", "AddressSanitizer"),
         ("take.cu", "k < length", "k <= length", "heap-buffer-overflow"),
+        ("sparse_rows.cu", "columns[to + at]", "columns[to + at + 1]", "heap-buffer-overflow"),
+        ("moments.cu", "j < n_columns - left", "j <= n_columns - left", "heap-buffer-overflow"),
     ],
-    ids=["write-past-end", "misaligned-store", "dynamic-shared", "static-shared", "row", "take"],
+    ids=["past-end", "misaligned", "dynamic", "static", "row", "take", "sparse-rows", "moments"],
 )
 def test_a_planted_memory_fault_is_caught(file, right, wrong, report):
     def edit(name, source):
@@ -53,3 +55,11 @@ def test_a_planted_memory_fault_is_caught(file, right, wrong, report):
 
     with emulate("address", edit), pytest.raises(KernelFault, match=report):
         exercises.for_file(file).exercise("cpu")
+
+
+def test_a_sum_that_is_not_atomic_is_caught():
+    def edit(name, source):
+        return source.replace("atomicAdd(out + column, shifted)", "out[column] += shifted")
+
+    with emulate("thread", edit), pytest.raises(KernelFault, match="data race"):
+        exercises.for_file("moments.cu").exercise("cpu")

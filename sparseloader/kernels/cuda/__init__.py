@@ -1,8 +1,8 @@
 """The CUDA back end: kernels of our own where no library does the job, and torch for the rest."""
 
-from ..portable import gram, matmul, matmul_transposed, moments, rank, select_columns
+from ..portable import gram, matmul, matmul_transposed, rank, select_columns
 from .availability import problem
-from .launchers import gather, sparse_rows, take, unpack, values
+from .launchers import gather, moments, sparse_rows, take, unpack, values
 
 gather_packed = None  # each tile of a row would have to decode all of it
 NAME = "cuda"

@@ -21,6 +21,12 @@ _VECTOR_BYTES = 16
 #: The most columns that one block of `unpack` sorts. At two bits each, they take 32 KB.
 TILE_COLUMNS = 1 << 17
 _WARP = 32
+#: The columns that one warp of `column_moments` owns, as in moments.cu.
+_MOMENT_TILE = 256
+#: The most that its parts' tables take. That is 4,096 warps, about what a large GPU runs at once.
+_TABLE_BYTES = 32 << 20
+#: With more searches than this for each entry, columns are added by atomics.
+_SEARCHES_AN_ENTRY = 8
 
 C_TYPE = {
     torch.uint8: "unsigned char",
@@ -42,7 +48,7 @@ def gather(
     matrix: Csr, form: Form, dtype: torch.dtype, real: torch.dtype, tile_bytes: int = TILE_BYTES
 ) -> Gather:
     device, n_columns = matrix.device, matrix.n_columns
-    kernel = _load("gather", matrix, dtype, real)
+    kernel = _load("gather.cu", "gather", matrix, dtype, real)
 
     # Tiles of equal size, in whole vectors.
     row_vectors = max(1, -(-n_columns * dtype.itemsize // _VECTOR_BYTES))
@@ -85,7 +91,8 @@ def gather(
 
 
 def sparse_rows(matrix: Csr, form: Form, dtype: torch.dtype, real: torch.dtype) -> SparseRows:
-    device, kernel, team = matrix.device, _load("sparse_rows", matrix, dtype, real), _team(matrix)
+    device, team = matrix.device, _team(matrix)
+    kernel = _load("sparse_rows.cu", "sparse_rows", matrix, dtype, real)
     source, owners = _source(matrix, form, real)
     fixed = runtime.prepared((*source, team))
 
@@ -113,11 +120,37 @@ def sparse_rows(matrix: Csr, form: Form, dtype: torch.dtype, real: torch.dtype) 
 def values(matrix: Csr, form: Form, dtype: torch.dtype, real: torch.dtype) -> Tensor:
     out = matrix.indptr.new_empty(matrix.nnz, dtype=dtype)
     if matrix.nnz:
-        kernel, team = _load("sparse_rows", matrix, dtype, real), _team(matrix)
+        kernel, team = _load("sparse_rows.cu", "sparse_rows", matrix, dtype, real), _team(matrix)
         source, _owners = _source(matrix, form, real)
         batch = pointers(matrix.device, None, matrix.indptr, None, out)
         kernel(_blocks(matrix.n_rows * team), 0, (*source, team, matrix.n_rows, *batch))
     return out
+
+
+def moments(matrix: Csr, form: Form, axis: int, center: Tensor | None) -> Tensor:
+    real, n_rows, n_columns = torch.float64, matrix.n_rows, matrix.n_columns
+    size = n_rows if axis else n_columns
+    if center is not None and (center.dtype, center.shape) != (real, (size,)):
+        raise ValueError(f"moments needs a center of {size} float64 values")
+    if not matrix.nnz:
+        return matrix.indptr.new_zeros(4, size, dtype=real)
+    source, _owners = _source(matrix, form, real)
+
+    def launch(name: str, n_warps: int, out: Tensor, *sizes: int) -> Tensor:
+        arguments = (*source, *pointers(matrix.device, center, out), n_rows, *sizes)
+        _load("moments.cu", name, matrix)(_blocks(n_warps * _WARP), 0, arguments)
+        return out
+
+    if axis:
+        return launch("row_moments", n_rows, matrix.indptr.new_empty(4, size, dtype=real))
+    tiles = -(-n_columns // _MOMENT_TILE)
+    if n_rows * tiles > _SEARCHES_AN_ENTRY * matrix.nnz:
+        return launch("scatter_moments", n_rows, matrix.indptr.new_zeros(4, size, dtype=real), size)
+    most_parts = max(1, _TABLE_BYTES // (4 * real.itemsize * tiles * _MOMENT_TILE))
+    part_rows = max(2 * _WARP, -(-n_rows // most_parts))
+    tables = matrix.indptr.new_empty(-(-n_rows // part_rows), 4, size, dtype=real)
+    launch("column_moments", len(tables) * tiles, tables, size, part_rows)
+    return tables.sum(0) if len(tables) > 1 else tables[0]
 
 
 def take(offsets: Tensor, array: Tensor, rows: Tensor, out_offsets: Tensor, out: Tensor) -> None:
@@ -155,10 +188,10 @@ def unpack(packed: PackedRows, rows: Tensor, out: Csr) -> None:
         kernel(min(max_rows, count - start) * tiles, tile_columns // 4, fixed + part)
 
 
-def _load(name: str, matrix: Csr, *more_types: torch.dtype) -> runtime.Kernel:
-    """The kernel of `name`.cu whose template arguments are the matrix's types, then these."""
+def _load(file: str, name: str, matrix: Csr, *more_types: torch.dtype) -> runtime.Kernel:
+    """The kernel whose template arguments are the matrix's types, then these."""
     types = ", ".join(C_TYPE[t] for t in (matrix.indices.dtype, matrix.data.dtype, *more_types))
-    return runtime.load(f"{name}.cu", f"{name}<{types}>", matrix.device)
+    return runtime.load(file, f"{name}<{types}>", matrix.device)
 
 
 def _source(matrix: Csr, form: Form, real: torch.dtype) -> tuple[tuple[int, ...], object]:

@@ -12,8 +12,8 @@ from ..form import Form
 from ..interface import Gather, SparseRows
 from ..packed import BLOCK, PackedRows
 
-#: Entries that are transformed at a time.
-PIECE = 1 << 20
+#: Entries or rows that are worked on at a time.
+PIECE = 1 << 19
 _GATHER_CELLS = 1 << 24
 _SIGNED_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -22,7 +22,8 @@ def gather(matrix: Csr, form: Form, dtype: torch.dtype, real: torch.dtype) -> Ga
     fill = form.fill()
     form = form.moved(lambda vector: vector.to(real))
     # Every row is padded to the longest, which keeps all shapes known without asking the device.
-    longest = int(matrix.indptr.diff().max()) if matrix.nnz else 0
+    parts = (matrix.indptr[row : row + PIECE + 1] for row in range(0, matrix.n_rows, PIECE))
+    longest = max((int(part.diff().max()) for part in parts), default=0)
     steps = torch.arange(longest, device=matrix.device)
     n_rows, n_columns = matrix.n_rows, matrix.n_columns
 

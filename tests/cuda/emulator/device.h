@@ -48,6 +48,17 @@ ATOMIC(atomicXor, __atomic_fetch_xor)
 ATOMIC(atomicExch, __atomic_exchange_n)
 #undef ATOMIC
 
+template <typename Real>
+Real add_atomically(Real* address, Real value) {
+  Real old, sum;
+  __atomic_load(address, &old, __ATOMIC_RELAXED);
+  do sum = old + value;
+  while (!__atomic_compare_exchange(address, &old, &sum, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED));
+  return old;
+}
+inline float atomicAdd(float* address, float value) { return add_atomically(address, value); }
+inline double atomicAdd(double* address, double value) { return add_atomically(address, value); }
+
 inline void __syncwarp(unsigned mask = ~0u) { emulator::sync_warp(mask); }
 inline unsigned __ballot_sync(unsigned mask, int x) { return emulator::exchange(mask, x != 0, 0).ballot; }
 inline int __any_sync(unsigned mask, int x) { return __ballot_sync(mask, x) != 0; }
