@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,8 +14,8 @@ import torch
 from .. import kernels
 from ..bench.synthetic import synthetic_counts
 from ..io.load import load
-from ..kernels import cuda, portable
-from ..kernels.csr import Csr, signed
+from ..kernels import portable
+from ..kernels.csr import Csr, accumulator_type, offsets_of, signed
 from ..kernels.cuda.availability import cupy_builds, installation_fix
 from ..store.devices import format_bytes
 from ..store.layouts.packing import pack
@@ -22,6 +23,8 @@ from ..store.matrix import Matrix
 
 # Odd, and wider than two of the CUDA gather's tiles.
 _SHAPE, _NNZ_PER_ROW = (400, 9001), 400
+# So few entries for its width that CUDA adds its columns by another kernel.
+_WIDE_SHAPE, _WIDE_NNZ_PER_ROW = (400, 60_000), 10
 _ROWS = np.array([7, 0, 399, 7, 212, 1, 58])
 _CPU = torch.device("cpu")
 
@@ -35,12 +38,21 @@ class Finding:
 
 def devices() -> list[torch.device]:
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    return [_CPU, *(torch.device("cuda", index) for index in range(count))]
+    apple = [torch.device("mps", 0)] if torch.backends.mps.is_available() else []
+    return [_CPU, *(torch.device("cuda", index) for index in range(count)), *apple]
 
 
 def installation() -> Iterator[Finding]:
     """How torch and CuPy fit together. Nothing here is a fault until a GPU is let down by it."""
     version = torch.version.cuda
+    if torch.version.hip is not None:
+        found = "" if torch.cuda.is_available() else ", and finds no GPU: see `rocminfo`"
+        yield Finding("ROCm", f"torch is built for {torch.version.hip}{found}")
+        return
+    if sys.platform == "darwin":
+        found = "finds" if torch.backends.mps.is_available() else "doesn't find"
+        yield Finding("MPS", f"torch {found} an Apple GPU")
+        return
     if version is None:
         yield Finding(
             "CUDA", "this build of torch has none; on an NVIDIA GPU, install one that has"
@@ -58,16 +70,21 @@ def examine(device: torch.device) -> Iterator[Finding]:
         warnings.filterwarnings("ignore", "sparseloader is using its slower portable")
         backend = kernels.backend_for(device)
     yield Finding(str(device), f"{_describe(device)}, {backend.NAME} back end")
-    if device.type == "cuda" and backend.NAME != "cuda":
-        yield Finding("  kernels", str(cuda.problem(device)), is_fault=True)
+    if backend is portable and (problem := kernels.problem(device)):
+        yield Finding("  kernels", problem, is_fault=True)
 
     # Made inside the checks, since making them takes the CPU's kernels, which may be the fault.
     raw = cache(lambda: load(synthetic_counts(*_SHAPE, _NNZ_PER_ROW), device=_CPU))
     scaled = cache(lambda: raw().normalize_total().log1p().scale(max_value=10))
+    wide = cache(lambda: load(synthetic_counts(*_WIDE_SHAPE, _WIDE_NNZ_PER_ROW), device=_CPU))
     checks: dict[str, Callable[[], None]] = {
         "gather": lambda: _check_gather(raw()._matrix, torch.float32, device),
         "gather, transformed": lambda: _check_gather(scaled()._matrix, torch.float32, device),
         "gather, bfloat16": lambda: _check_gather(scaled()._matrix, torch.bfloat16, device),
+        "sparse rows": lambda: _check_sparse_rows(scaled()._matrix, device),
+        "row sums": lambda: _check_moments(scaled()._matrix, 1, device),
+        "column sums": lambda: _check_moments(scaled()._matrix, 0, device),
+        "column sums, wide": lambda: _check_moments(wide()._matrix, 0, device),
         "take": lambda: _check_take(raw()._matrix, device),
         "unpack": lambda: _check_unpack(raw()._matrix, device),
     }
@@ -84,7 +101,8 @@ def _describe(device: torch.device) -> str:
     if device.type != "cuda":
         return f"{torch.get_num_threads()} threads" if device == _CPU else device.type
     gpu = torch.cuda.get_device_properties(device)
-    return f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {format_bytes(gpu.total_memory)}"
+    architecture = gpu.gcnArchName if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
+    return f"{gpu.name}, {architecture}, {format_bytes(gpu.total_memory)}"
 
 
 def _check_gather(matrix: Matrix, dtype: torch.dtype, device: torch.device) -> None:
@@ -96,6 +114,25 @@ def _check_gather(matrix: Matrix, dtype: torch.dtype, device: torch.device) -> N
     moved.backend.gather(_csr(moved), moved.form, dtype, torch.float32)(rows.to(device), actual)
     tolerance = max(1e-5, torch.finfo(dtype).eps)
     torch.testing.assert_close(actual.cpu(), expected, rtol=tolerance, atol=1e-5)
+
+
+def _check_sparse_rows(matrix: Matrix, device: torch.device) -> None:
+    rows = torch.from_numpy(_ROWS)
+    offsets = offsets_of(_csr(matrix).indptr.diff()[rows])
+    expected = torch.full((int(offsets[-1]),), -1), torch.full((int(offsets[-1]),), torch.nan)
+    actual = [array.to(device, copy=True) for array in expected]
+    types, moved = (torch.float32, torch.float32), matrix.to(device)
+    portable.sparse_rows(_csr(matrix), matrix.form, *types)(rows, offsets, *expected)
+    run = moved.backend.sparse_rows(_csr(moved), moved.form, *types)
+    run(rows.to(device), offsets.to(device), *actual)
+    torch.testing.assert_close([array.cpu() for array in actual], expected, rtol=1e-5, atol=1e-5)
+
+
+def _check_moments(matrix: Matrix, axis: int, device: torch.device) -> None:
+    expected, moved = portable.moments(_csr(matrix), matrix.form, axis, None), matrix.to(device)
+    actual = moved.backend.moments(_csr(moved), moved.form, axis, None).cpu().double()
+    tolerance = torch.finfo(accumulator_type(device)).eps ** 0.5
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
 
 
 def _check_take(matrix: Matrix, device: torch.device) -> None:

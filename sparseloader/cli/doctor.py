@@ -8,7 +8,7 @@ import typer
 
 def doctor(
     device: Annotated[
-        str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="all")
+        str | None, typer.Option(help="cpu, cuda, cuda:N or mps.", show_default="all")
     ] = None,
 ) -> None:
     """Print versions, devices and back ends, check the kernels, and name the fix for a fault."""

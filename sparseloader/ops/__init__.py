@@ -1,11 +1,10 @@
 """Products, statistics and PCA of stores and views, and batched functions of dense tensors."""
 
-from .aggregation import aggregate
 from .decomposition import pca
 from .interpolation import interpolate
 from .products import matmul
 from .slices import map_slices
-from .statistics import column_stats, row_stats
+from .statistics import aggregate, column_stats, row_stats
 from .variability import highly_variable
 
 __all__ = [

@@ -18,20 +18,20 @@ from torch import Tensor
 from ..errors import listing
 from ..kernels.csr import accumulator_type
 from ..store.arguments import whole_number
-from ..store.devices import DeviceLike, require, resolve_device
+from ..store.devices import DeviceLike, on_device, require, resolve_device
 from ..store.matrix import Matrix
-from ..store.reductions import Stats, stats
+from ..store.reductions import Stats, column_stats
 from ..store.store import CSRStore
 from ..store.views.steps import is_unnamed
 from . import blockwise, eigenpairs
-from .arguments import matrix_of, tensor_beside
-from .products import without_autocast
+from .products import tensor_beside, without_autocast
+from .statistics import matrix_of
 
 #: Up to this many columns, the covariance matrix is built.
 COVARIANCE_COLUMNS = 4096
 _EXTRA_VECTORS = 10
-# A squared mean this many times the largest variance would cancel half of float64's digits.
-_ILL_CONDITIONED = 1e8
+# A squared mean this many times the largest variance would cancel half of a type's digits.
+_ILL_CONDITIONED = {torch.float64: 1e8, torch.float32: 1e3}
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,11 +62,11 @@ class PCA:
         target = resolve_device(device)
         return replace(
             self,
-            components=self.components.to(target),
-            explained_variance=self.explained_variance.to(target),
-            explained_variance_ratio=self.explained_variance_ratio.to(target),
-            mean=self.mean.to(target),
-            _exact_mean=self._exact_mean.to(target, accumulator_type(target)),
+            components=on_device(self.components, target),
+            explained_variance=on_device(self.explained_variance, target),
+            explained_variance_ratio=on_device(self.explained_variance_ratio, target),
+            mean=on_device(self.mean, target),
+            _exact_mean=on_device(self._exact_mean, target).to(accumulator_type(target)),
         )
 
     def transform(self, data: Any) -> Tensor:
@@ -141,7 +141,7 @@ def pca(store: CSRStore, n_components: int, *, seed: int = 0, fit_rows: Any = No
             f"n_components is {k}, and {count:,} rows of {n_columns:,} columns have at most "
             f"{min(count, n_columns):,}"
         )
-    fitted = stats(matrix, 0, rows)
+    fitted = column_stats(matrix, rows)
     bad = (~(fitted.mean + fitted.var).isfinite()).nonzero()
     if len(bad):
         raise ValueError(f"pca() needs finite values, and column {int(bad[0])} has NaN or infinity")
@@ -164,7 +164,7 @@ def _scatter_eigenpairs(
     generator: np.random.Generator,
 ) -> tuple[Tensor, Tensor]:
     mean = fitted.mean if matrix.fill is None else fitted.mean - matrix.fill
-    if bool(mean.square().max() > _ILL_CONDITIONED * fitted.var.max()):
+    if bool(mean.square().max() > _ILL_CONDITIONED[mean.dtype] * fitted.var.max()):
         # Centred value by value instead, in dense blocks, which leaves nothing to cancel.
         matrix, mean = blockwise.shifted(matrix, -fitted.mean), torch.zeros_like(mean)
     else:

@@ -45,7 +45,7 @@ def of_map(
     for _ in range(_MAX_PASSES):
         for _ in range(2):  # the second round mends what rounding did to tiny residuals
             known = basis[:, :used]
-            fresh = torch.linalg.qr(fresh - known @ (known.T @ fresh)).Q
+            fresh = _orthonormal(fresh - known @ (known.T @ fresh))
         basis[:, used : used + block], images[:, used : used + block] = fresh, apply(fresh)
         used += block
         keep = min(used, BASIS_BLOCKS // 2 * block)
@@ -66,3 +66,8 @@ def of_map(
             stacklevel=3,
         )
     return values[:k], vectors[:, :k]
+
+
+def _orthonormal(vectors: Tensor) -> Tensor:
+    """Other devices may have no QR decomposition."""
+    return torch.linalg.qr(vectors if vectors.is_cuda else vectors.cpu()).Q.to(vectors.device)

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..store.devices import require
+from ..store.arguments import dense_tensor
+from ..store.devices import on_device, require
 from ..store.matrix import Matrix
 from ..store.store import CSRStore
 from . import blockwise
-from .arguments import tensor_beside
 
 
 def matmul(a: Any, b: Any) -> Tensor:
@@ -63,6 +63,16 @@ def _matmul(a: Any, b: Any) -> Tensor:
             f"the tensor's axis {axis} must have length {inner}"
         )
     return _along(dense, axis, matrix, not store_first, _result_type(matrix, dense))
+
+
+def tensor_beside(name: str, value: Any, owner: str, device: torch.device) -> Tensor:
+    """`value` as a tensor on `owner`'s device. Arrays are moved there; tensors must be there."""
+    tensor = dense_tensor(name, value)
+    if isinstance(value, Tensor) and tensor.device != device:
+        raise ValueError(
+            f"{owner} is on {device} and {name} on {tensor.device}: move one of them with to()"
+        )
+    return on_device(tensor, device)
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:

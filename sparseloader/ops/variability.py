@@ -14,14 +14,14 @@ from torch import Tensor
 from ..kernels.csr import accumulator_type
 from ..kernels.form import Form
 from ..store.arguments import whole_number
+from ..store.labels import group_codes
 from ..store.matrix import Matrix
 from ..store.store import CSRStore
-from .arguments import matrix_of
-from .groups import group_codes
+from .statistics import matrix_of
 
 _BINS = 20
 # A sum of squared deviations under this share of the sum of squares is rounding error.
-_CONSTANT = 1e-12
+_CONSTANT = {torch.float64: 1e-12, torch.float32: 1e-5}
 # Scores are rounded, so that the order of summation, which differs by device, breaks no tie.
 _DECIMALS = 9
 
@@ -69,9 +69,8 @@ def highly_variable(
         scores = _scores(mean, variance)
         ranking = np.argsort(-scores, kind="stable")[: np.count_nonzero(~np.isnan(scores))]
     else:
-        ranking = _ranking_over_batches(
-            matrix, rows, *group_codes(logged, batch_key, "batch_key"), n_top
-        )
+        batches = group_codes(logged._obs, len(logged), batch_key, "batch_key", matrix.shard)
+        ranking = _ranking_over_batches(matrix, rows, *batches, n_top)
     return torch.from_numpy(np.sort(ranking[:n_top])).to(matrix.device)
 
 
@@ -137,7 +136,8 @@ def _unlogged_moments(
         )
     mean = total / max(count, 1)
     spread = squares - total * mean
-    return count, mean, np.where(spread > _CONSTANT * squares, spread, 0) / max(count - 1, 1)
+    varies = spread > _CONSTANT[real] * squares
+    return count, mean, np.where(varies, spread, 0) / max(count - 1, 1)
 
 
 def _scores(mean: np.ndarray, variance: np.ndarray) -> np.ndarray:

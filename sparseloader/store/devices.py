@@ -1,12 +1,14 @@
-"""Which device a `device=` argument means, and refusing an allocation that can't fit it."""
+"""Which device a `device=` argument means, and refusing what doesn't fit it or it can't do."""
 
 from __future__ import annotations
 
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from ..errors import CapacityError
+from ..kernels.csr import accumulator_type, csr_tensor
 
 DeviceLike = torch.device | str | int | None
 
@@ -34,6 +36,30 @@ def resolve_device(device: DeviceLike) -> torch.device:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise ValueError(f"this build of torch can't use the device {device}") from error
+
+
+def require_support(
+    device: torch.device, feature: torch.dtype | torch.layout, what: str, advice: str
+) -> None:
+    """Raise `ValueError` unless `device` has tensors of this dtype, or `torch.sparse_csr` ones."""
+    if device.type in ("cpu", "cuda"):
+        return
+    try:  # what other devices have changes with each version of torch
+        if isinstance(feature, torch.dtype):
+            torch.empty(1, dtype=feature, device=device)
+        else:
+            indptr = torch.arange(2, device=device)
+            csr_tensor(indptr, indptr[:1], torch.ones(1, device=device), (1, 1)).to_dense()
+    except (TypeError, RuntimeError) as error:
+        lacking = str(feature).removeprefix("torch.").replace("sparse_csr", "sparse CSR")
+        raise ValueError(
+            f"{what} needs {lacking} tensors, and torch has none on {device.type}. {advice}"
+        ) from error
+
+
+def on_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor` on `device`, where float64 becomes float32 if that is the widest there."""
+    return tensor.to(device, accumulator_type(device) if tensor.dtype == torch.float64 else None)
 
 
 def require(n_bytes: int, device: torch.device, what: str, advice: str) -> None:

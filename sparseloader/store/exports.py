@@ -15,10 +15,11 @@ from torch import Tensor
 
 from ..kernels.csr import accumulator_type, csr_tensor, offsets_of, widen
 from ..kernels.memory import empty
-from .devices import require
+from .devices import require, require_support
 from .matrix import Matrix
 
 _INT32_MAX = 2**31 - 1
+_FROM_THE_CPU = "Use to_scipy(), or to('cpu').to_torch()."
 
 
 def to_scipy(matrix: Matrix) -> sp.csr_matrix:
@@ -27,14 +28,14 @@ def to_scipy(matrix: Matrix) -> sp.csr_matrix:
 
 
 def to_torch(matrix: Matrix) -> Tensor:
+    require_support(matrix.device, torch.sparse_csr, "to_torch()", _FROM_THE_CPU)
     return csr_tensor(*_arrays(matrix, matrix.device, "to_torch()"), matrix.shape)
 
 
 def to_cupy(matrix: Matrix) -> Any:
     if matrix.device.type != "cuda":
-        raise ValueError(
-            f"to_cupy() needs a store on a GPU, not on {matrix.device}: call to('cuda') first"
-        )
+        advice = "Call to('cuda') first." if torch.cuda.is_available() else _FROM_THE_CPU
+        raise ValueError(f"to_cupy() needs a store on a cuda GPU, not on {matrix.device}. {advice}")
     import cupy
     import cupyx.scipy.sparse
 
@@ -52,7 +53,7 @@ def to_cupy(matrix: Matrix) -> Any:
 
 def _arrays(matrix: Matrix, device: torch.device, purpose: str) -> tuple[Tensor, Tensor, Tensor]:
     blocks = matrix.sparse_blocks(purpose)
-    capacity, dtype = matrix.layout.nnz, _value_type(matrix)
+    capacity, dtype = matrix.layout.nnz, _value_type(matrix, device)
     index = torch.int32 if max(capacity, *matrix.shape) <= _INT32_MAX else torch.int64
     require(
         capacity * (index.itemsize + dtype.itemsize),
@@ -64,15 +65,18 @@ def _arrays(matrix: Matrix, device: torch.device, purpose: str) -> tuple[Tensor,
     lengths, end = [torch.zeros(0, dtype=torch.int64, device=device)], 0
     for block in blocks:
         start, end = end, end + block.nnz
-        indices[start:end], data[start:end] = widen(block.indices, index), widen(block.data, dtype)
+        indices[start:end] = widen(block.indices.to(device), index)
+        data[start:end] = widen(block.data.to(device), dtype)
         lengths.append(block.indptr.diff().to(device))
     return offsets_of(torch.cat(lengths)).to(index), indices[:end], data[:end]
 
 
-def _value_type(matrix: Matrix) -> torch.dtype:
+def _value_type(matrix: Matrix, device: torch.device) -> torch.dtype:
     stored = matrix.layout.value_type
     if not matrix.form.is_identity or stored.is_floating_point or stored.itemsize <= 2:
         return matrix.value_type
-    if matrix.is_within(2**24):
+    # Where the largest value is itself found in float32, 2**24 + 1 passes for 2**24.
+    if matrix.is_within(2**24 - (accumulator_type(matrix.device) == torch.float32)):
         return torch.float32
-    return accumulator_type(matrix.device) if matrix.is_within(2**53 - 1) else torch.int64
+    has_float64 = accumulator_type(device) == torch.float64
+    return torch.float64 if has_float64 and matrix.is_within(2**53 - 1) else torch.int64

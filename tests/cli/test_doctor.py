@@ -9,9 +9,11 @@ from sparseloader import kernels
 from sparseloader.cli import app, diagnosis
 from sparseloader.kernels import cuda
 from sparseloader.kernels.cuda import availability, runtime
+from tests.cuda import exercises
 from tests.cuda.emulator import emulate
 
-CHECKS = ["gather", "gather, transformed", "gather, bfloat16", "take", "unpack"]
+CHECKS = ["gather", "gather, transformed", "gather, bfloat16", "sparse rows"]
+CHECKS += ["row sums", "column sums", "column sums, wide", "take", "unpack"]
 
 
 def doctor(*arguments):
@@ -33,7 +35,8 @@ def test_a_sound_installation(device):
         ("gather", lambda *_: lambda rows, out: out.zero_(), CHECKS[:3]),
         ("take", lambda *arguments: arguments[-1].view(torch.uint8).zero_(), ["take"]),
         ("unpack", lambda *_: 1 / 0, ["unpack"]),
-        ("moments", lambda *_: 1 / 0, CHECKS[1:3]),
+        ("moments", lambda *_: 1 / 0, CHECKS[1:7]),
+        ("sparse_rows", lambda *_: lambda *arguments: None, ["sparse rows"]),
     ],
 )
 def test_a_wrong_kernel_is_named(monkeypatch, kernel, stub, failing):
@@ -48,7 +51,10 @@ def test_the_cuda_kernels_pass_its_checks():
     with emulate("shuffled") as launches:
         findings = list(diagnosis.examine(torch.device("cpu")))
     assert not [finding for finding in findings if finding.is_fault]
-    assert {name.partition("<")[0] for name, _ in launches} == {"gather", "take", "unpack"}
+    shipped = [name for file in exercises.FILES for name in exercises.for_file(file).INSTANCES]
+    assert {name.partition("<")[0] for name, _ in launches} == {
+        name.partition("<")[0] for name in shipped
+    }
 
 
 @pytest.mark.parametrize(

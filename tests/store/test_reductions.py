@@ -2,9 +2,12 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import sparseloader as sl
-from sparseloader.store.matrix import Matrix
+from sparseloader.store.reductions import positive_median
+from sparseloader.store.views import magnitudes
 from tests.matrices import as_numpy, counts
 from tests.views import VIEWS, view_and_dense
 
@@ -20,7 +23,7 @@ def check(view, x, rtol=1e-10, atol=1e-11):
 
 @pytest.mark.parametrize("name", VIEWS)
 def test_views_in_many_blocks(backend, device, monkeypatch, name):
-    monkeypatch.setitem(Matrix.blocks.__kwdefaults__, "max_nnz", 30)
+    monkeypatch.setattr(magnitudes, "_SHORTEST_PIECE", 7)
     check(*view_and_dense(name, device))
 
 
@@ -60,3 +63,16 @@ def test_too_few_values_give_zeros(backend, device, shape):
         (sl.ops.row_stats(store), sl.ops.column_stats(store)), shape, strict=True
     ):
         assert stats.mean.tolist() == stats.var.tolist() == [0] * size
+
+
+@pytest.mark.parametrize("width", [32, 64])
+@given(data=st.data())
+def test_the_median_is_numpys(width, data):
+    numbers = st.floats(-(2.0**100), 2.0**100, width=width) | st.integers(-1, 3)
+    values = np.array(data.draw(st.lists(numbers, min_size=1, max_size=30)), f"f{width // 8}")
+    rows = data.draw(st.none() | st.lists(st.integers(0, len(values) - 1)).map(np.uint8))
+    chosen = values if rows is None else values[rows]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(magnitudes, "_SHORTEST_PIECE", 7)
+        median = positive_median(sl.load(counts())._matrix, torch.from_numpy(values), rows)
+    assert median == (np.median(chosen[chosen > 0]) if (chosen > 0).any() else None)

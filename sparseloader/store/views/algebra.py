@@ -6,19 +6,23 @@ says that. Vectors are finite, of the right length, and on the matrix's device.
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from ...kernels.form import Form
+from .magnitudes import largest
 
 
 def multiply_rows(form: Form, factor: Tensor) -> Form:
+    """The new form takes `factor` over and may change it, which spares a vector of rows."""
     require_unshifted(form, "a per-row factor")
-    if form.log1p:
-        return replace(form, row_scale=_times(form.row_scale, factor))
-    return replace(form, row_factor=_times(form.row_factor, factor))
+    earlier = form.row_scale if form.log1p else form.row_factor
+    if earlier is not None:
+        _finite(factor.mul_(earlier))
+    return replace(form, row_scale=factor) if form.log1p else replace(form, row_factor=factor)
 
 
 def multiply_columns(form: Form, factor: Tensor) -> Form:
@@ -89,7 +93,7 @@ def _times(vector: Tensor | None, factor: Tensor) -> Tensor:
 
 
 def _finite(vector: Tensor) -> Tensor:
-    if not bool(vector.isfinite().all()):
+    if not math.isfinite(largest(vector)):
         raise ValueError("factors must be finite, and together these overflow")
     return vector
 

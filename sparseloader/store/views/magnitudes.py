@@ -15,6 +15,7 @@ _TAME_FACTOR = 1e9
 # x * a + b loses about |b| * 6e-8 in float32, however small the result.
 _TAME_SHIFT = 128.0
 _LOG_OF_SMALLEST = 37.0  # -log1p(x) for the float64 next above -1
+_SHORTEST_PIECE, _MOST_PIECES = 1 << 15, 64
 _EXACT_IN_FLOAT32 = (
     torch.uint8,
     torch.int8,
@@ -66,10 +67,18 @@ def limit_of(dtype: torch.dtype) -> float:
 
 
 def largest(vector: Tensor | None, default: float = 0.0) -> float:
-    """The largest magnitude in a vector that has no NaN."""
-    return default if vector is None or not vector.numel() else float(vector.abs().max())
+    """The largest magnitude in a vector; NaN if it has one."""
+    if vector is None or not vector.numel():
+        return default
+    return float(torch.stack(torch.aminmax(vector)).abs().max())
+
+
+def piece_length(n_rows: int) -> int:
+    """How many rows to work on at a time, so that temporaries take a byte or two for each row."""
+    return max(_SHORTEST_PIECE, n_rows // _MOST_PIECES)
 
 
 def _is_tame(factor: Tensor) -> bool:
-    size = factor.abs()
-    return bool(((size <= _TAME_FACTOR) & ((size >= 1 / _TAME_FACTOR) | (size == 0))).all())
+    pieces = factor.split(piece_length(len(factor)))
+    tiny = [((piece.abs() < 1 / _TAME_FACTOR) & (piece != 0)).any() for piece in pieces]
+    return largest(factor) <= _TAME_FACTOR and not bool(torch.stack(tiny).any())

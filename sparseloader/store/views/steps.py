@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -13,11 +14,12 @@ from torch import Tensor
 from ...kernels.csr import accumulator_type
 from ..indexing import columns_by_name
 from ..matrix import Matrix
-from ..reductions import stats, sums
+from ..reductions import column_stats, column_sums, positive_median, row_totals
 from . import algebra
+from .magnitudes import largest, piece_length
 
 # A column whose deviation is under this share of its mean is constant but for rounding.
-_CONSTANT = 1e-12
+_CONSTANT = {torch.float64: 1e-12, torch.float32: 1e-6}
 
 
 class Step(Protocol):
@@ -83,15 +85,15 @@ class NormalizeTotal:
         cls, matrix: Matrix, target_sum: float | None, rows: np.ndarray | None
     ) -> tuple[Step, Matrix]:
         """The step and its result, from one pass over the data."""
+        if rows is not None:  # as int64 they would take as much as the totals
+            rows = rows.astype(np.min_scalar_type(matrix.shape[0]))
         totals = _row_totals(matrix)
         if target_sum is None:
-            fitted = totals.cpu().numpy()[slice(None) if rows is None else rows]
-            positive = np.concatenate(matrix.from_all_ranks(fitted[fitted > 0]))
-            target_sum = float(np.median(positive)) if len(positive) else 1.0
-        return cls(target_sum), _divide_rows(matrix, totals / target_sum, "total")
+            target_sum = positive_median(matrix, totals, rows) or 1.0
+        return cls(target_sum), _divide_rows(matrix, totals.div_(target_sum), "total")
 
     def __call__(self, matrix: Matrix) -> Matrix:
-        return _divide_rows(matrix, _row_totals(matrix) / self.target_sum, "total")
+        return _divide_rows(matrix, _row_totals(matrix).div_(self.target_sum), "total")
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,14 +105,13 @@ class TfIdf:
     @classmethod
     def fit(cls, matrix: Matrix, rows: np.ndarray | None) -> Step:
         algebra.require_unshifted(matrix.form, "tfidf")
-        count, _, _, frequency = sums(matrix, 0, rows)
+        count, (_, _, frequency) = column_sums(matrix, rows)
         return cls(torch.log((1 + count) / (1 + frequency)) + 1)
 
     def __call__(self, matrix: Matrix) -> Matrix:
         algebra.require_unshifted(matrix.form, "tfidf")
         matrix = MultiplyColumns(self.idf)(matrix)
-        _, _, squares, _ = sums(matrix, 1)
-        return _divide_rows(matrix, squares.sqrt(), "length")
+        return _divide_rows(matrix, row_totals(matrix, power=2).sqrt_(), "length")
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,10 +124,10 @@ class Scale:
     def fit(
         cls, matrix: Matrix, zero_center: bool, max_value: float | None, rows: np.ndarray | None
     ) -> Step:
-        fitted = stats(matrix, 0, rows)
+        fitted = column_stats(matrix, rows)
         _require_finite(fitted.mean + fitted.var, "column", "mean or variance")
         deviation = fitted.var.sqrt()
-        deviation[deviation <= _CONSTANT * fitted.mean.abs()] = 1
+        deviation[deviation <= _CONSTANT[deviation.dtype] * fitted.mean.abs()] = 1
         return cls(fitted.mean if zero_center else None, deviation, max_value)
 
     def __call__(self, matrix: Matrix) -> Matrix:
@@ -144,19 +145,21 @@ class Scale:
 
 def _row_totals(matrix: Matrix) -> Tensor:
     algebra.require_unshifted(matrix.form, "normalize_total")
-    return sums(matrix, 1)[1]
+    return row_totals(matrix)
 
 
 def _divide_rows(matrix: Matrix, divisor: Tensor, meaning: str) -> Matrix:
-    """Rows whose divisor is zero stay as they are."""
-    factor = torch.where(divisor == 0, 1, 1 / divisor)
-    _require_finite(divisor + factor, "row", meaning)
-    return matrix.with_form(algebra.multiply_rows(matrix.form, factor))
+    """Rows whose divisor is zero stay as they are. `divisor` becomes the factor, in place."""
+    for piece in divisor.split(piece_length(len(divisor))):
+        # ``0 * piece`` keeps an infinite divisor from passing for a factor of zero.
+        piece.copy_(torch.where(piece == 0, 1, 1 / piece + 0 * piece))
+    _require_finite(divisor, "row", meaning)
+    return matrix.with_form(algebra.multiply_rows(matrix.form, divisor))
 
 
 def _require_finite(statistic: Tensor, axis: str, meaning: str) -> None:
-    bad = (~statistic.isfinite()).nonzero()
-    if len(bad):
+    if not math.isfinite(largest(statistic)):
+        bad = (~statistic.isfinite()).nonzero()
         raise ValueError(
             f"factors must be finite, and the {meaning} of {axis} {int(bad[0])} is not: it holds "
             f"NaN or infinity ({len(bad):,} such {axis}s in all). Leave those out first."
