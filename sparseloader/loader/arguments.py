@@ -70,20 +70,20 @@ def _pairing(stores: dict[str, CSRStore], first: str, other: str) -> np.ndarray 
     if stores[first]._obs.has_the_rows_of(stores[other]._obs):
         return None
     ours, theirs = stores[first]._obs.index, stores[other]._obs.index
-    if ours.equals(theirs) or (comparable := as_text(ours)).equals(as_text(theirs)):
+    if ours.equals(theirs) or (ours := as_text(ours)).equals(theirs := as_text(theirs)):
         return None
-    order = reordering(comparable, as_text(theirs))
+    order = reordering(ours, theirs)
     # Row numbers in another order may come from a take() that was meant to pair them so.
     are_numbers = order is not None and is_counter(ours, in_any_order=True)
     if order is not None and not are_numbers:
         return order
-    if are_numbers or (are_names(ours) and are_names(theirs)):
-        row = int(np.argmax(comparable != as_text(theirs)))
+    if (are_numbers or are_names(ours)) and are_names(theirs):
+        row = int(np.argmax(ours != theirs))
         warn(
             f"the rows of {first!r} and {other!r} are paired by position, though their names "
             f"differ: row {row:,} is {listing(ours[row : row + 1])} in one and "
             f"{listing(theirs[row : row + 1])} in the other. Pair them with take(), or if they "
-            "are paired already, say so with `second.obs = second.obs.set_axis(first.obs.index)`."
+            "are paired already, say so with `second.obs = second.obs.reset_index(drop=True)`."
         )
     return None
 

@@ -88,6 +88,9 @@ class Batches:
         }
         self._idle_transfers: list[Transfer] = []
 
+        self.on_host = {device.type, *(one.matrix.device.type for one in matrices.values())} == {
+            "cpu"
+        }
         far = [matrix for matrix, *_ in matrices.values() if matrix.is_fetched_for(device)]
         # Rows that come from another GPU are taken on the training thread's stream there.
         self._reads_ahead = all(m.device.type == "cpu" for m in far) and (
@@ -104,11 +107,6 @@ class Batches:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Batches, (self.matrices, self.labels, self.device, self._batch_size)
-
-    @property
-    def on_host(self) -> bool:
-        devices = (self.device, *(matrix.device for matrix, *_ in self.matrices.values()))
-        return all(device.type == "cpu" for device in devices)
 
     def of(
         self, rows_of: RowsOf, steps: range, seed: int, epoch: int, in_worker: bool
@@ -251,6 +249,8 @@ class _Queue:
             self._batches._idle_transfers.append(self._transfer)
 
     def _send(self, fetched: _Steps) -> _Steps:
+        if self._batches.on_host:
+            return fetched
         if self._transfer is None or fetched.buffer is None:
             return self._batches.send(fetched, partial(upload, device=self._batches.device))
         with self._transfer.sending(fetched.buffer) as (send, sent):

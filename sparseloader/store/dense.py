@@ -1,8 +1,9 @@
-"""Dense rows of a matrix, on request."""
+"""Dense rows on request: `store[rows]`, and a plain `DataLoader` over a store."""
 
 from __future__ import annotations
 
 import math
+import operator
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.memory import Recycler, upload
+from ..kernels.torch_private import collated_type
 from .devices import require
 from .indexing import device_rows
 from .matrix import Matrix
@@ -62,3 +64,30 @@ def _check_out(out: Any, shape: tuple[int, ...], dtype: torch.dtype, device: tor
         raise ValueError("out must be a dense, contiguous tensor")
     if out.requires_grad and torch.is_grad_enabled():
         raise ValueError("out must not require a gradient")
+
+
+class GatheredRows(list[Tensor]):
+    """Lets a plain `DataLoader` yield a gathered batch without stacking it again.
+
+    It hands what `__getitems__` returns to a collate function, which expects a list of rows and
+    picks a method by the type of the first. So the rows are real views, for any collate function of
+    the user's, and the first has a type of its own, for which the default one returns the batch.
+    """
+
+    def __init__(self, dense: Tensor) -> None:
+        super().__init__(dense.unbind())
+        if self and _FIRST_ROW is not None:
+            self[0] = self[0].as_subclass(_FIRST_ROW)
+        self.dense, self.original = dense, tuple(self)
+
+
+def _whole_batch(rows: Any) -> Tensor | None:
+    untouched = (
+        isinstance(rows, GatheredRows)
+        and len(rows) == len(rows.original)
+        and all(map(operator.is_, rows, rows.original))
+    )
+    return rows.dense if untouched else None
+
+
+_FIRST_ROW = collated_type(_whole_batch)

@@ -49,7 +49,7 @@ def is_counter(index: pd.Index, in_any_order: bool = False) -> bool:
         return False
     numbers = np.asarray(index.astype(np.int64))
     numbers = np.sort(numbers) if in_any_order else numbers
-    return numbers[0] in (0, 1) and bool((np.diff(numbers) == 1).all())
+    return int(numbers[0]) in (0, 1) and bool((np.diff(numbers) == 1).all())
 
 
 def is_placeholder(index: pd.Index) -> np.ndarray:
@@ -62,7 +62,7 @@ def is_placeholder(index: pd.Index) -> np.ndarray:
 def are_names(index: pd.Index) -> bool:
     """Whether an index tells rows or columns apart. Counters and placeholders don't."""
     sample = index[:: max(1, len(index) // 4096)]
-    return not is_counter(index) and is_placeholder(sample).mean() < 0.5
+    return not is_counter(index) and bool(is_placeholder(sample).mean() < 0.5)
 
 
 def reordering(wanted: pd.Index, names: pd.Index) -> np.ndarray | None:

@@ -19,8 +19,7 @@ from ..kernels.csr import Csr
 from ..kernels.memory import Recycler
 from . import exports
 from .annotations import Table, take_with_gaps
-from .collate import GatheredRows
-from .dense import dense_rows
+from .dense import GatheredRows, dense_rows
 from .devices import DeviceLike, format_bytes, resolve_device
 from .indexing import host_rows, is_labelled_mask, resolve_columns
 from .layouts.packed import Packed
