@@ -26,13 +26,14 @@ def info(
 
 def verify(store: Annotated[Path, typer.Argument(help="A store folder.")]) -> None:
     """Check every byte of a store folder."""
+    from ..folder.manifest import file_entries
     from ..io.opening import Options, as_folder
 
     folder = as_folder(store, Options())
     if folder is None:
         raise ValueError(f"{store} is not a store folder. `sparseloader convert` makes one.")
     folder.verify()
-    files = folder.manifest["files"].values()
+    files = file_entries(folder.manifest).values()
     n_bytes = sum(file["bytes"] for file in files)
     print(
         printable(

@@ -32,11 +32,11 @@ class RowValues:
 
     @property
     def on_host(self) -> bool:
-        return isinstance(self.values, np.ndarray)
+        return not isinstance(self.values, Tensor)
 
     def take(self, rows: np.ndarray) -> Tensor:
         """The values of `rows`, if they are on the host."""
-        assert isinstance(self.values, np.ndarray)
+        assert not isinstance(self.values, Tensor)
         taken = self.values.take(rows, axis=0).astype(_NUMPY_TYPE[self.dtype], copy=False)
         return torch.from_numpy(np.asarray(taken))
 
@@ -109,7 +109,7 @@ def encode_annotations(
     for key, name in obsm.items():
         if name not in store.obsm:
             raise KeyError(f"obsm has no array {name!r}. Available: {listing(store.obsm, 50)}")
-        arrays[key] = store.obsm[name]
+        arrays[key] = store._obsm[name]
     return {key: _row_values(key, array, device) for key, array in arrays.items()}, found
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import UserDict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -115,6 +116,19 @@ class Table:
         if isinstance(self._source, pd.DataFrame):
             return Table(self.kind, self.frame.take(rows))
         return Table(self.kind, partial(_read_rows, self._source, rows), self._names)
+
+
+class RowArrays(UserDict[str, Any]):
+    """`obsm` as users see it: an array that is on disk is read when they ask for it."""
+
+    def __init__(self, arrays: dict[str, Any]) -> None:
+        self.data = arrays
+
+    def __getitem__(self, name: str) -> Any:
+        try:
+            return np.asarray(self.data[name])
+        except MemoryError:  # its rows can still be had by indexing it
+            return self.data[name]
 
 
 def nullable_type(dtype: Any) -> Any:

@@ -18,7 +18,7 @@ from ..errors import NotPlainError, listing
 from ..kernels.csr import Csr
 from ..kernels.memory import Recycler
 from . import exports
-from .annotations import Table, take_with_gaps
+from .annotations import RowArrays, Table, take_with_gaps
 from .dense import GatheredRows, dense_rows
 from .devices import DeviceLike, format_bytes, resolve_device
 from .indexing import host_rows, is_labelled_mask, resolve_columns
@@ -126,7 +126,7 @@ class CSRStore(Operators):
     @property
     def obsm(self) -> Mapping[str, np.ndarray]:
         """Per-row arrays, by name."""
-        return MappingProxyType(self._obsm)
+        return MappingProxyType(RowArrays(self._obsm))
 
     @property
     def row_ids(self) -> np.ndarray:
@@ -159,7 +159,7 @@ class CSRStore(Operators):
 
     def __repr__(self) -> str:
         layout, (n_rows, n_columns) = self._matrix.layout, self.shape
-        kept = "packed, " * isinstance(layout, Packed) + "memory-mapped, " * layout.on_disk
+        kept = "packed, " * isinstance(layout, Packed) + "read from disk, " * layout.on_disk
         lines = [
             f"CSRStore {n_rows:,} x {n_columns:,}, {self.nnz:,} non-zeros of "
             f"{str(layout.value_type).removeprefix('torch.')}, "

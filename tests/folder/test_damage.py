@@ -274,6 +274,8 @@ def test_a_loader_reads_a_large_obsm_array_row_by_row(new):
     for batch in sl.SparseLoader(store, 16, shuffle=True, obsm="e"):
         np.testing.assert_array_equal(batch["e"], EMBEDDING[batch["index"]])
     assert "_whole" not in vars(store._obsm["e"])
+    assert torch.equal(torch.tensor(store.obsm["e"]), torch.from_numpy(EMBEDDING))
+    assert type(store.obsm["e"]) is np.ndarray
 
 
 def test_fuzzed_arrays_under_good_checksums_are_refused_or_canonical(new):

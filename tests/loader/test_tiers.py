@@ -204,10 +204,6 @@ DAMAGE = {
     "a column out of range": ("plain", "indices", int(MATRIX.indptr[251]) - 1, 203),
     "columns out of order": ("plain", "indices", slice(START, START + 2), [9, 8]),
     "a stored zero": ("plain", "data", START, 0),
-    "an offset past the end": ("plain", "indptr", 251, 2**40),
-    "a negative offset": ("plain", "indptr", 251, -5),
-    "a packed offset": ("packed", "word_offsets", 251, 2**40),
-    "a packed length": ("packed", "indptr", 251, START + 1),
 }
 
 
@@ -232,16 +228,11 @@ def test_a_damaged_row_is_an_error_when_it_is_read(spare, layout, array, at, val
     ("layout", "array"), [("plain", "indptr"), ("packed", "indptr"), ("packed", "word_offsets")]
 )
 @pytest.mark.parametrize("offset", [-1, 0, 2**40, 2**63 - 1, -(2**63)])
-def test_damaged_offsets_spoil_only_their_rows(spare, layout, array, offset):
+def test_damaged_offsets_are_refused_at_once(spare, layout, array, offset):
     folder = spare(layout)
     overwrite(folder / f"{array}.npy", 30, offset)
-    store = sl.load(folder, mmap=True)
-    for row in (29, 30):
-        with pytest.raises(sl.FormatError, match=f"row {row} "):
-            store[[3, row]]
-    with pytest.raises(sl.FormatError, match="damaged"):
-        store.to_scipy()
-    np.testing.assert_array_equal(as_numpy(store[[31, 28]]), DENSE[[31, 28]])
+    with pytest.raises(sl.FormatError, match=f"{array}.npy is damaged"):
+        sl.load(folder, mmap=True)
 
 
 def test_a_file_cut_while_open_is_an_error(spare):

@@ -76,7 +76,7 @@ def _read_store(source: CSRStore, request: Request) -> Source:
 
     with naming("the CSRStore"):
         choose("matrix", request.matrix, ["X"])
-        obsm = choose_obsm(request.obsm, source.obsm)
+        obsm = choose_obsm(request.obsm, source._obsm)
     tables = Table("obs", source.obs.copy()), Table("var", source.var.copy())
     return Source("the CSRStore", source.shape, blocks, source.nnz, *tables, obsm)
 
