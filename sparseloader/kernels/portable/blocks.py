@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..csr import Csr, accumulator_type, csr_tensor, index_type, narrow, offsets_of, signed, widen
 from ..form import Form
-from .rows import runs, transform
+from .rows import in_working_type, runs, transform
 
 _DENSE_CELLS = 1 << 24
 # Some of cuSPARSE's kernels fault on an array that doesn't start at a multiple of this, which ends
@@ -21,7 +21,7 @@ _ALIGNMENT = 16
 def values(matrix: Csr, form: Form, dtype: torch.dtype, real: torch.dtype) -> Tensor:
     if form.is_identity:
         return matrix.data.clone() if dtype == matrix.data.dtype else widen(matrix.data, dtype)
-    form = form.moved(lambda vector: vector.to(real))
+    form, real = in_working_type(form, real, matrix.device)
     row, column = rows_of_entries(matrix), widen(matrix.indices, torch.int64)
     return transform(matrix.data, matrix.data.dtype, row, column, form, dtype, real)
 

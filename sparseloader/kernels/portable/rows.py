@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..csr import Csr, narrow, offsets_of, signed, widen
+from ..csr import Csr, accumulator_type, narrow, offsets_of, signed, widen
 from ..form import Form
 from ..interface import Gather, SparseRows
 from ..packed import BLOCK, PackedRows
@@ -20,7 +20,7 @@ _SIGNED_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64
 
 def gather(matrix: Csr, form: Form, dtype: torch.dtype, real: torch.dtype) -> Gather:
     fill = form.fill()
-    form = form.moved(lambda vector: vector.to(real))
+    form, real = in_working_type(form, real, matrix.device)
     # Every row is padded to the longest, which keeps all shapes known without asking the device.
     parts = (matrix.indptr[row : row + PIECE + 1] for row in range(0, matrix.n_rows, PIECE))
     longest = max((int(part.diff().max()) for part in parts), default=0)
@@ -52,7 +52,7 @@ def gather(matrix: Csr, form: Form, dtype: torch.dtype, real: torch.dtype) -> Ga
 
 
 def sparse_rows(matrix: Csr, form: Form, dtype: torch.dtype, real: torch.dtype) -> SparseRows:
-    form = form.moved(lambda vector: vector.to(real))
+    form, real = in_working_type(form, real, matrix.device)
 
     def run(rows: Tensor, offsets: Tensor, columns: Tensor, values: Tensor) -> None:
         for span, slot, place in pieces(offsets, len(values)):
@@ -126,6 +126,14 @@ def runs(starts: Tensor, offsets: Tensor, total: int) -> Tensor:
     """The ranges that begin at `starts` and are ``offsets.diff()`` long, end to end."""
     shifts = torch.repeat_interleave(starts - offsets[:-1], offsets.diff(), output_size=total)
     return shifts + torch.arange(total, device=starts.device)
+
+
+def in_working_type(
+    form: Form, real: torch.dtype, device: torch.device
+) -> tuple[Form, torch.dtype]:
+    """Rows that a loader has sent from the host may ask for a type that `device` lacks."""
+    real = accumulator_type(device) if real == torch.float64 else real
+    return form.moved(lambda vector: vector.to(real)), real
 
 
 def transform(
