@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from typing import Annotated
 
 import typer
@@ -43,9 +44,15 @@ def _options(
     pass
 
 
+def _print_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"warning: {info.printable(' '.join(str(message).splitlines()))}", file=sys.stderr)
+
+
 def main(arguments: list[str] | None = None) -> None:
     try:
-        app(arguments, prog_name="sparseloader")
+        with warnings.catch_warnings():
+            warnings.showwarning = _print_warning
+            app(arguments, prog_name="sparseloader")
     except _USER_ERRORS as error:
         is_quoted = isinstance(error, KeyError) and not isinstance(error, FormatError)
         message = error.args[0] if is_quoted and error.args else error

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,8 +12,6 @@ from typer import Option
 
 from ..errors import spelling_flags
 from .info import report
-
-_LIST_SUFFIXES = (".txt", ".tsv", ".csv", ".gz", ".bz2", ".xz")
 
 
 def convert(
@@ -31,7 +28,8 @@ def convert(
     matrix: Annotated[str, Option(help="X, raw or layers/NAME.")] = "X",
     join: Annotated[str | None, Option(help="inner or outer, if columns differ.")] = None,
     columns: Annotated[
-        str | None, Option(help="Columns to keep: a file with a name a line, or NAME,NAME,...")
+        list[str] | None,
+        Option(help="Columns to keep: a file with a name a line, or NAME,NAME,... Repeatable."),
     ] = None,
     missing: Annotated[str, Option(help="For absent --columns: error or zero.")] = "error",
     obsm: Annotated[list[str] | None, Option(help="A per-row array to keep. Repeatable.")] = None,
@@ -60,13 +58,14 @@ def convert(
     from ..io.convert import compare_sampled_rows, write_store
     from ..io.describing import describe
     from ..io.load import load
-    from ..io.opening import Options, open_source
+    from ..io.opening import open_source
     from ..store.devices import resolve_device
+    from .lists import options_of
 
     target = None if device is None else resolve_device(device)
     source = inputs[0] if len(inputs) == 1 else inputs
     with spelling_flags(), _progress_bar() as progress:
-        options = Options.of(given | {"columns": _column_names(columns)})
+        options = options_of(given, inputs)
         write_store(source, out, options, overwrite, packed, progress)
     print(report(describe(out.expanduser())))
     if target is not None:
@@ -76,18 +75,6 @@ def convert(
             f"Loaded on {store.device} ({store.backend} back end): "
             f"{count:,} sampled rows match the source."
         )
-
-
-def _column_names(given: str | None) -> list[str] | None:
-    from ..io.readers.text import table
-
-    if given is None:
-        return None
-    if os.path.isfile(given):
-        return [row[0] for row in table(Path(given))]
-    if given.lower().endswith(_LIST_SUFFIXES):  # --missing zero would make it an empty column
-        raise FileNotFoundError(f"--columns: there is no file {given}")
-    return given.split(",")
 
 
 @contextmanager

@@ -11,6 +11,7 @@ import scipy.io
 import scipy.sparse as sp
 
 import sparseloader as sl
+from sparseloader.io.readers import text
 from tests.io.files import assert_holds
 from tests.matrices import counts
 
@@ -22,7 +23,8 @@ SAVED_AS = {
     "gzip": lambda text: gzip.compress(text.encode("utf-8-sig")),
     "bzip2": lambda text: bz2.compress(text.encode()),
     "windows": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
-    "utf-16": lambda text: text.encode("utf-16"),
+    "old mac": lambda text: text.replace("\n", "\r").encode(),
+    "latin-1": lambda text: text.encode("latin-1"),
     "spaced": lambda text: text.replace("\n", " \n\n").replace(" ", "\t").rstrip().encode(),
 }
 
@@ -67,8 +69,8 @@ def test_matrix_market_symmetries(symmetry, sign, dense, write):
 )
 def test_a_symmetric_entry_may_be_on_either_side_but_not_on_both(field, symmetry, sign, write):
     def listing(matrix):
-        text = market(sp.coo_array(matrix.astype(int)), field=field, symmetry="general")
-        return write(text.replace("general", symmetry))
+        content = market(sp.coo_array(matrix.astype(int)), field=field, symmetry="general")
+        return write(content.replace("general", symmetry))
 
     lower = np.tril(X.toarray() > 0 if field == "pattern" else X.toarray(), -1).astype(int)
     whole, even = lower + sign * lower.T, np.add.outer(range(37), range(37)) % 2 == 0
@@ -114,11 +116,52 @@ def test_matrix_market_numbers_as_other_programs_spell_them(write):
         ("2 2 2\n1 2\n1 1 1 1\n", "line 3"),
         ("%\n2 2 1\n0 1 1\n", "line 4.*index"),
         ("2 2\n", "numbers of rows"),
+        ("% nothing else\n", "ends before"),
+        ("2 2 1\n1e+99 1 1\n", "line 3.*index"),
+        ("2 2 1\n1e-01 1 1\n", "line 3.*not a count"),
+        pytest.param(f"{'9' * 5000} 2 1\n1 1 1\n", "not a count", id="5000 digits"),
     ],
 )
 def test_malformed_matrix_market(body, cause, write):
     with pytest.raises(sl.FormatError, match=f"file: .*{cause}"):
         sl.load(write(BANNER + body))
+
+
+def test_matrix_market_indices_as_r_and_numpy_spell_them(write):
+    body = "1e+05 2.0 4 % sizes\n1e+05 1 1e+05\n 2.500000e+01\t2.000000e+00 2\n3.0 +1 3\n4 1 4\n"
+    expected = sp.coo_array(([1e5, 2, 3, 4], ([99_999, 24, 2, 3], [0, 1, 0, 0])))
+    assert_holds(sl.load(write(BANNER + body), transpose=True), expected.T)
+
+
+def test_matrix_market_remedies_work(write):
+    whole = BANNER.replace("general", "symmetric") + "2 2 1\n1 2 5\n2 1 5\n"
+    with pytest.raises(sl.FormatError, match="correct the count in the size line"):
+        sl.load(write(whole))
+    whole = whole.replace("2 2 1", "2 2 2")
+    with pytest.raises(sl.FormatError, match="change 'symmetric' to 'general'"):
+        sl.load(write(whole))
+    assert_holds(sl.load(write(whole.replace("symmetric", "general"))), [[0, 5], [5, 0]])
+    rounded = f"{BANNER}1 2000000 1\n1 1.23457e+06 1\n"
+    with pytest.raises(sl.FormatError, match=r"line 3 .*rounded.*all of its digits"):
+        sl.load(write(rounded))
+    store = sl.load(write(rounded.replace("1.23457e+06", "1234567")))
+    assert store.to_scipy().indices.tolist() == [1234566]
+    with pytest.raises(sl.FormatError, match="line 1 is '```', and the file must start"):
+        sl.load(write(f"```\n{BANNER}1 1 1\n1 1 1\n```"))
+
+
+@pytest.mark.parametrize("content", [f"{BANNER}1 1 1\n1 1 7\n", "0 1:7\n"])
+def test_text_that_is_not_utf8_is_named(content, write):
+    with pytest.raises(sl.FormatError, match=r"line 1 .*Save the file as UTF-8"):
+        sl.load(write(content.encode("utf-16")))
+    assert_holds(sl.load(write(content.encode())), [[7]])
+
+
+@pytest.mark.parametrize("start", [f"{BANNER}%", f"{BANNER}1 1 1\n1 1 ", "1 1:"])
+def test_an_endless_line_is_refused(start, write, monkeypatch):
+    monkeypatch.setattr(text, "MAX_LINE", 1000)
+    with pytest.raises(sl.FormatError, match="line of more than 1,000 characters"):
+        sl.load(write(start + "1" * 2000))
 
 
 def test_absurd_rows_are_blamed_on_their_own_file(write, tmp_path):
@@ -149,7 +192,6 @@ def test_svmlight_however_it_was_saved(saved_as, write, device):
 
 
 def test_svmlight_base_and_width_are_decided_once(write):
-    pytest.importorskip("sklearn")
     first, second = write("0.5 1:1\n", "a"), write("1,2 0:2 2:3\n", "b")
     assert_holds(sl.load(first), [[1]])
     assert_holds(sl.load(first, zero_based=True, n_columns=3), [[0, 1, 0]])
@@ -161,6 +203,72 @@ def test_svmlight_base_and_width_are_decided_once(write):
             sl.load([first, second], **options)
     with pytest.raises(sl.FormatError, match=r"line 92 .*1:x"):
         sl.load(write("1 1:1\n" * 91 + "1 1:x\n1 1:1\n"))
+
+
+@pytest.mark.parametrize(
+    ("content", "rows", "obs"),
+    [
+        ("5 2:1 0:1\n3 1:2 1:3\n", [[1, 0, 1], [0, 5, 0]], {"label": [5, 3]}),
+        ("2 5 3\n0,2 1:1\n3:2\n", [[0, 1, 0, 0, 0], [0, 0, 0, 2, 0]], {"label": [(0, 2), ()]}),
+        ("1 2 9\n4 2:7\n", [[0, 7]], {"label": [(4,)]}),
+        ("2 2\n0:7\n1:8\n", [[7, 0], [0, 8]], {"label": [(), ()]}),
+        (" 1:2 2:1\n1 2:3\n", [[2, 1], [0, 3]], {"label": [(), (1,)]}),
+        ("1:2 2:1\n1,2 2:3\n", [[2, 1], [0, 3]], {"label": [(), (1, 2)]}),
+        ("-1:2.5 2:1\n1 1:4\n", [[0, 1], [4, 0]], {"label": [-1, 1], "weight": [2.5, 1]}),
+        ("0:2.5 2:1\n1:3 1:4\n", [[0, 1], [4, 0]], {"label": [0, 1], "weight": [2.5, 3]}),
+        ("0:2 qid:7 1:1\n", [[1]], {"label": [0], "qid": [7], "weight": [2]}),
+        (
+            "# a: b\n+1 qid:3 2e+00:1 # 1:9\n-1 qid:4\n",
+            [[0, 1], [0, 0]],
+            {"label": [1, -1], "qid": [3, 4]},
+        ),
+    ],
+)
+def test_svmlight_dialects(content, rows, obs, write):
+    store = sl.load(write(content))
+    assert_holds(store, rows)
+    assert store.obs.to_dict("list") == obs
+
+
+def test_a_first_pair_that_may_be_a_weight_or_an_entry(write):
+    lines = ["0:2.5 2:1 3:4\n", "1:3 2:5\n"] * 60
+    entries = [[2.5, 0, 1, 4], [0, 3, 5, 0]] * 60
+    with pytest.warns(UserWarning, match=r"'0:2\.5' on line 1 .*'# label:weight'.*with a space"):
+        assert_holds(sl.load(write("".join(lines))), entries)
+    assert_holds(sl.load(write(" " + " ".join(lines))), entries)
+    store = sl.load(write("# label:weight\n" + "".join(lines)))
+    assert_holds(store, [[0, 1, 4], [0, 5, 0]] * 60)
+    assert store.obs.to_dict("list") == {"label": [0, 1] * 60, "weight": [2.5, 3] * 60}
+    with pytest.raises(sl.FormatError, match="label:weight"):
+        sl.load(write("5:1 2:1\n"))
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("1 1:1\n1 99999999999:1\n", "line 2 .*99,999,999,999"),
+        ("1 1:1\n99999999999:1\n", "line 2 .*at most"),
+        ("1 1:1\n1 2.5:1\n", "line 2 .*2.5 is not a count"),
+        ("1 1:1\n1 -2:1\n", "line 2 "),
+        ("1 1:1,5\n", "line 1 .*'1,5'"),
+        ("1 1:1_0\n", "line 1 "),
+        ("1 0:3:1 1:7:1\n", "line 1 "),
+        ("1 qid:1 1:1\n1 1:1\n", "others have none"),
+        ("1 99999999999 1\n1 1:1\n", "99,999,999,999 columns"),
+        ("999999999999 2 1\n1 1:1\n", "claims 999,999,999,999 rows"),
+    ],
+)
+def test_malformed_svmlight(content, cause, write):
+    with pytest.raises(sl.FormatError, match=f"file: .*{cause}"):
+        sl.load(write(content))
+
+
+def test_svmlight_remedies_work(write):
+    with pytest.raises(sl.FormatError, match=r"claims 2 rows, and it has 1 .*correct that line"):
+        sl.load(write("2 2 1\n0 3:1\n"))
+    with pytest.raises(sl.FormatError, match=r"needs 3 columns.*n_columns="):
+        sl.load(path := write("1 2 1\n0 3:1\n"))
+    assert_holds(sl.load(path, n_columns=3), [[0, 0, 1]])
 
 
 @pytest.mark.parametrize("layout", ["csr", "csc", "coo", "bsr", "dia"])
@@ -190,7 +298,6 @@ def test_malformed_npz(tmp_path):
 
 
 def test_svmlight_cut_in_its_first_line_is_told_from_an_unknown_format(tmp_path):
-    pytest.importorskip("sklearn")
     (tmp_path / "a.txt").write_text("1 1:1 2:")
     with pytest.raises(sl.FormatError, match=r"line 1 .* is malformed"):
         sl.load(tmp_path / "a.txt")

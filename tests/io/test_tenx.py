@@ -1,11 +1,14 @@
 """10x HDF5 files and mtx folders."""
 
+import ast
 import gzip
 import io
+import re
 import shutil
 
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.io
 
@@ -100,12 +103,10 @@ def test_a_folder_whose_files_disagree(tmp_path):
     (tmp_path / "barcodes.tsv").write_text("\n".join(["header", *BARCODES]))
     with pytest.raises(sl.FormatError, match=r"30 barcodes.*barcodes\.tsv 31"):
         sl.load(tmp_path)
-    (tmp_path / "features.tsv").write_text("\n".join(f"{name},x" for name in IDS))
-    with pytest.raises(sl.FormatError, match="separated by tabs"):
-        sl.load(tmp_path)
     (tmp_path / "barcodes.tsv").unlink()
-    with pytest.raises(sl.FormatError, match=r"needs barcodes\.tsv"):
+    with pytest.raises(sl.FormatError, match=r"needs barcodes\.tsv.*path of that file"):
         sl.load(tmp_path)
+    assert_holds(sl.load(tmp_path / "matrix.mtx"), X.T)
 
 
 def test_a_prefix_names_one_sample_and_no_other(tmp_path):
@@ -136,7 +137,7 @@ def test_a_prefix_names_one_sample_and_no_other(tmp_path):
     ],
 )
 def test_the_nearest_names_go_with_a_matrix(matrix, features, barcodes, tmp_path):
-    write_folder(tmp_path)
+    write_folder(tmp_path, matrix=X.T if "cells_x" in matrix else X)
     for old, new in {"matrix.mtx": matrix, "features.tsv": features}.items():
         (tmp_path / old).rename(tmp_path / new)
     (tmp_path / "barcodes.tsv").rename(tmp_path / barcodes)
@@ -148,12 +149,233 @@ def test_the_nearest_names_go_with_a_matrix(matrix, features, barcodes, tmp_path
     assert list(store.var.index) == (list("uvwxyz") if "peaks" in features else IDS)
 
 
-@pytest.mark.parametrize(("file", "names"), [("features.tsv", IDS), ("barcodes.tsv", BARCODES)])
-def test_names_that_r_separated_by_spaces_are_refused(file, names, tmp_path):
+VAR = pd.DataFrame({"gene_id": IDS, "gene_name": [*SYMBOLS[:5], "CD4 TotalA"], "type": KINDS})
+SHORT = VAR.assign(gene_id=[f"E{j}" for j in range(6)])
+
+
+def joined(frame, separator):
+    return "\n".join(separator.join(row) for row in frame.to_numpy())
+
+
+def as_r_writes(frame, quote='"'):
+    rows = [frame.columns, *([str(at + 1), *row] for at, row in enumerate(frame.to_numpy()))]
+    return "\n".join(" ".join(quote + field + quote for field in row) for row in rows)
+
+
+FEATURES = {
+    "spaces": lambda var: joined(var, " "),
+    "commas": lambda var: joined(var, ", "),
+    "semicolons": lambda var: joined(var, ";") + "\n;;",
+    "one line with spaces": lambda var: joined(var, "\t").replace("\t", " ", 2),
+    "a space for the last tab": lambda var: joined(var, "\t").replace("\tGene", " Gene"),
+    "a header": lambda var: var.to_csv(sep="\t", index=False),
+    "comments": lambda var: "# made\n# by hand\n" + joined(var, "\t"),
+    "pandas": lambda var: var.to_csv(),
+    "pandas, no header": lambda var: var.to_csv(sep="\t", header=False),
+    "R": as_r_writes,
+    "R, no quotes": lambda var: as_r_writes(var, ""),
+    "reversed": lambda var: var.iloc[:, ::-1].to_csv(sep="\t", index=False),
+    "the type first": lambda var: joined(var.iloc[:, [2, 0, 1]], "\t"),
+    "the type second": lambda var: joined(var.iloc[:, [0, 2, 1]], "\t"),
+}
+
+
+@pytest.mark.parametrize("var", [VAR, SHORT], ids=["Ensembl", "other IDs"])
+@pytest.mark.parametrize("form", FEATURES)
+def test_features_however_they_were_saved(form, var, tmp_path):
     write_folder(tmp_path)
-    (tmp_path / file).write_text("".join(f'"{at}" "{name}"\n' for at, name in enumerate(names)))
-    with pytest.raises(sl.FormatError, match=f"{file}: .*separated by tabs"):
+    (tmp_path / "features.tsv").write_text(FEATURES[form](var))
+    found = sl.load(tmp_path).var
+    assert sorted(found) == ["feature_types", "gene_symbols"]
+    assert [*zip(found.index, found["gene_symbols"], found["feature_types"], strict=True)] == [
+        *map(tuple, var.to_numpy())
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "index", "columns"),
+    [
+        ("G{0}\tENSG{0}", "ENSG1", {"gene_symbols": "G1"}),
+        ("ENSG{0} G{0}", "ENSG1", {"gene_symbols": "G1"}),
+        ("G{0} G{0}", "G1", {"gene_symbols": "G1"}),
+        ("G{0}\tGene Expression", "G1", {"feature_types": "Gene Expression"}),
+        ("G{0} Gene Expression", "G1", {"feature_types": "Gene Expression"}),
+        ("E{0}\tG{0}\tchr1", "E1", {"gene_symbols": "G1", "column_3": "chr1"}),
+        ("E{0}\tG{0}\tADT", "E1", {"gene_symbols": "G1", "feature_types": "ADT"}),
+        ("G{0}\t{0}.5", "G1", {"column_2": "1.5"}),
+        ("hg38\tG{0}", "G1", {"column_1": "hg38"}),
+        ("{0}\tG{0}", "G1", {"gene_symbols": "G1"}),
+        ("NA\tG{0}", "NA", {"gene_symbols": "G1"}),
+        ("chr1\t{0}\t9{0}", "chr1:1-91", {}),
+        ("gene {0}", "gene 1", {}),
+        ('"CD{0} TotalA"', "CD1 TotalA", {}),
+    ],
+)
+def test_features_with_other_fields(line, index, columns, tmp_path):
+    write_folder(tmp_path)
+    (tmp_path / "features.tsv").write_text("\n".join(map(line.format, range(6))))
+    var = sl.load(tmp_path).var
+    assert (var.index[1], var.iloc[1].to_dict()) == (index, columns)
+
+
+@pytest.mark.parametrize(
+    ("header", "line", "name"),
+    [
+        ("barcode", "B{0}", "B1"),
+        ('"x"', '"{0}" "B{0}"', "B1"),
+        (",0", "{0},B{0}", "B1"),
+        ("x", "{0} B{0}", "B1"),
+        ("", "B{0},donor", "B1"),
+        ("", "AAACCTGA-{0} donor", "AAACCTGA-1"),
+        ("", "donor\tAAACCTGA-{0}", "AAACCTGA-1"),
+        ("", "cell {0}", "cell 1"),
+        ("", "{0},7", "1,7"),
+    ],
+)
+def test_barcodes_however_they_were_saved(header, line, name, tmp_path):
+    write_folder(tmp_path)
+    (tmp_path / "barcodes.tsv").write_text("\n".join([header, *map(line.format, range(30))]))
+    assert sl.load(tmp_path).obs.index[1] == name
+
+
+@pytest.mark.parametrize(
+    ("content", "message", "mended", "last"),
+    [
+        (b"a x\nb x\nc x\nd x\ne x\nf x", "put tabs", lambda s: s.replace(b" ", b"\t"), "f"),
+        (b"a x\nb x\nc x\nd x\ne x\nf x", "quotes", lambda s: re.sub(b"(.+)", rb'"\1"', s), "f x"),
+        (b"a\tA\nb\tB\nc\tC\nd\tD\ne\tE\nf F", "as theirs", lambda s: s.replace(b" ", b"\t"), "f"),
+        (b"gene\na\nb\nc\nd\ne", "header", lambda s: s + b"\nf", "f"),
+        (b"a\nb\nc\nd\ne\n\xb5", "line 6 .*UTF-8", lambda s: s.decode("cp1252").encode(), "\xb5"),
+    ],
+)
+def test_a_doubtful_list_warns_and_the_remedy_works(content, message, mended, last, tmp_path):
+    write_folder(tmp_path)
+    (tmp_path / "features.tsv").write_bytes(content)
+    with pytest.warns(UserWarning, match=rf"features\.tsv: .*{message}"):
         sl.load(tmp_path)
+    (tmp_path / "features.tsv").write_bytes(mended(content))
+    assert sl.load(tmp_path).var.index[-1] == last
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (joined(VAR, "|").encode(), "separated by tabs"),
+        (joined(VAR, "\t").encode("utf-16"), "Save the file as UTF-8"),
+        (b'a\n"b\nc\nd\ne\nf', "quote that isn't closed"),
+    ],
+    ids=["bars", "utf-16", "quote"],
+)
+def test_lists_that_are_refused(content, cause, tmp_path):
+    write_folder(tmp_path)
+    (tmp_path / "features.tsv").write_bytes(content)
+    with pytest.raises(sl.FormatError, match=rf"features\.tsv: .*{cause}"):
+        sl.load(tmp_path)
+
+
+def test_swapped_lists_are_refused(tmp_path):
+    write_folder(tmp_path)
+    (tmp_path / "features.tsv").rename(tmp_path / "barcodes.tsv")
+    (tmp_path / "features.tsv").write_text("".join(f"AAACCTGA-{i}\n" for i in range(30)))
+    with pytest.raises(sl.FormatError, match="Swap the names"):
+        sl.load(tmp_path)
+    for old, new in (("features", "was"), ("barcodes", "features"), ("was", "barcodes")):
+        (tmp_path / f"{old}.tsv").rename(tmp_path / f"{new}.tsv")
+    assert_holds(sl.load(tmp_path), X)
+
+
+SQUARE = np.array([[0, 7], [0, 0]])
+
+
+def write_square(folder, matrix, features, barcodes, comment="", value=7):
+    banner = "%%MatrixMarket matrix coordinate integer general"
+    (folder / matrix).write_text(f"{banner}\n%{comment}\n2 2 1\n1 2 {value}\n")
+    (folder / features).write_text("g0\ng1")
+    (folder / barcodes).write_text("c0\nc1")
+
+
+@pytest.mark.parametrize(
+    ("files", "rows_are_cells"),
+    [
+        (("matrix.mtx", "features.tsv", "barcodes.tsv", "metadata_json: {}"), False),
+        (("matrix.mtx", "features.tsv", "barcodes.tsv", "Rows=cells (2), Cols=genes (2)"), True),
+        (("cell_by_gene.mtx", "genes.tsv", "barcodes.tsv"), True),
+        (("gene_by_cell.mtx", "genes.tsv", "barcodes.tsv"), False),
+        (("spliced.mtx", "spliced.genes.txt", "spliced.barcodes.txt"), True),
+    ],
+)
+def test_a_square_matrix_is_turned_as_its_files_say(files, rows_are_cells, tmp_path):
+    write_square(tmp_path, *files)
+    assert_holds(sl.load(tmp_path), SQUARE if rows_are_cells else SQUARE.T)
+
+
+@pytest.mark.parametrize("name", ["{}", "S1_{}", "{}_S1"])
+def test_a_square_matrix_of_which_nothing_is_said(name, tmp_path):
+    files = [
+        name.format(n) + e for n, e in (("matrix", ".mtx"), ("genes", ".tsv"), ("barcodes", ".tsv"))
+    ]
+    write_square(tmp_path, *files)
+    with pytest.warns(UserWarning, match="either way round") as caught:
+        assert_holds(sl.load(tmp_path), SQUARE.T)
+    matrix = tmp_path / files[0]
+    offered = re.findall(r"'(\S+)' if", str(caught[0].message))
+    for new, expected in zip(offered, (SQUARE, SQUARE.T), strict=True):
+        matrix = matrix.rename(tmp_path / new)
+        assert_holds(sl.load(tmp_path), expected)
+
+
+def test_a_name_that_the_lists_contradict(tmp_path):
+    write_folder(tmp_path)
+    matrix = (tmp_path / "matrix.mtx").rename(tmp_path / "cells_x_genes.mtx")
+    with pytest.warns(UserWarning, match="say that its rows are cells") as caught:
+        assert_holds(sl.load(tmp_path), X)
+    matrix.rename(tmp_path / str(caught[0].message).split("'")[-2])
+    assert_holds(sl.load(tmp_path), X)
+
+
+def offered_paths(message):
+    return ast.literal_eval(f"[{str(message).partition('a list of them: ')[2]}]")
+
+
+@pytest.mark.parametrize(
+    ("matrices", "lists"),
+    [
+        (["spliced.mtx", "unspliced.mtx"], "{}.{}.txt"),
+        (["spliced.mtx", "spliced_2.mtx", "taken.mtx"], "{1}.tsv"),
+        (["a_x.mature.mtx", "a_x.nascent.mtx"], "a_x.{1}.txt"),
+        (["matrix.mtx", "S1_matrix.mtx", "S1_matrix.2_matrix.mtx", "taken_matrix.MTX"], "{1}.tsv"),
+        (["it's a.mtx", "[b].mtx"], "{}_{}.tsv"),
+    ],
+)
+def test_each_path_that_is_offered_loads_its_matrix(matrices, lists, tmp_path):
+    for taken in ("taken", "taken_"):
+        (tmp_path / taken).mkdir()
+    for value, name in enumerate(sorted(matrices), 1):
+        names = (lists.format(name[:-4], kind) for kind in ("genes", "barcodes"))
+        write_square(tmp_path, name, *names, "cells x genes", value)
+    with pytest.raises(sl.FormatError, match="several") as raised:
+        sl.load(tmp_path)
+    store = sl.load(offered_paths(raised.value))
+    assert_holds(store, np.vstack([SQUARE // 7 * (at + 1) for at in range(len(matrices))]))
+    assert list(store.var.index) == ["g0", "g1"]
+
+
+def test_matrices_without_lists_are_offered_as_files(tmp_path):
+    for name in ("a.mtx", "b.mtx"):
+        write_square(tmp_path, name, "notes", "notes")
+    with pytest.raises(sl.FormatError, match="several") as raised:
+        sl.load(tmp_path)
+    assert_holds(sl.load(offered_paths(raised.value)), np.vstack([SQUARE, SQUARE]))
+
+
+def test_a_second_sample_is_not_passed_over_in_silence(tmp_path):
+    write_folder(tmp_path, "S1_")
+    write_folder(tmp_path, "S2_", 2 * X)
+    (tmp_path / "S2_matrix.mtx").rename(tmp_path / "S2_counts.mtx")
+    with pytest.warns(UserWarning, match="barcodes of their own") as caught:
+        assert_holds(sl.load(tmp_path), X)
+    for times, path in enumerate(offered_paths(caught[0].message), 1):
+        assert_holds(sl.load(path), times * X)
 
 
 @pytest.mark.parametrize("form", ["tar", "gztar", "zip"])

@@ -11,6 +11,8 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from decimal import Decimal
+from functools import lru_cache
 from inspect import signature
 from pathlib import Path
 from typing import IO, Any
@@ -35,6 +37,8 @@ _FIELDS = {
 }
 _SYMMETRIES = ("general", "symmetric", "skew-symmetric", "hermitian")
 _NUMBER = rb"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:[eEdD][-+]?\d+)?|(?i:nan|inf|infinity))"
+_INDEX = rb"\+?0(?:\.0?)?(?:[eEdD][-+]?0)?"  # in a line whose runs of digits are cut to one zero
+_ODD_INDICES = re.compile(rb"(?m)^(?! *\d+ +\d+(?: |$)) *(\S+) +(\S+)")
 _DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 _PLAINER = bytes.maketrans(b"dD\t", b"ee ")  # Fortran writes exponents with a D
 # From 1.15 scipy has this choice, and later versions warn unless it is made.
@@ -50,23 +54,27 @@ class Header:
     #: How many lines of entries follow, and the number of the first.
     n_entries: int
     first_line: int
+    #: The first few, which may say what wrote the file.
+    comments: str
 
 
 def recognises(probe: Probe) -> bool:
-    return probe.container == "plain" and _has_banner(probe.head)
+    # Wherever the banner is among the first lines, so that the error can say what is in its way.
+    start = probe.head.lstrip()[:1000].replace("\0", "")
+    return probe.container == "plain" and bool(re.search(r"(?im)^[^\w#\n]*%matrixmarket", start))
 
 
-def _has_banner(head: str) -> bool:
-    return head.lstrip().lower().startswith(("%%matrixmarket", "%matrixmarket"))
+def header_of(path: Path) -> Header:
+    with text.opened(path) as file:
+        return _header(file)
 
 
 def read(path: Path, request: Request, transpose: bool = False) -> Source:
-    with text.opened(path) as file:
-        header = _header(file)
-        with open(path, "rb") as raw:
-            ratio = {b"\x1f\x8b": text.MAX_DEFLATE_RATIO, b"%%": 1}.get(raw.read(2), np.inf)
-            size = raw.seek(0, io.SEEK_END)
-        if 2 * header.n_entries > size * ratio:
+    header = header_of(path)
+    with naming(path), open(path, "rb") as raw:
+        ratio = {b"\x1f\x8b": text.MAX_DEFLATE_RATIO, b"%%": 1}.get(raw.read(2))
+        size = raw.seek(0, io.SEEK_END)
+        if ratio and 2 * header.n_entries > size * ratio:
             raise FormatError(
                 f"its header claims {header.n_entries:,} entries, more than {size:,} bytes can "
                 "hold. It may have been cut short."
@@ -90,8 +98,7 @@ def read(path: Path, request: Request, transpose: bool = False) -> Source:
 
 
 def parts(path: Path) -> list[Part]:
-    with text.opened(path) as file:
-        header = _header(file)
+    header = header_of(path)
     stored_as = "coo" if header.layout == "coordinate" else "dense"
     return [Part({}, stored_as, header.field, claimed=header.n_entries)]
 
@@ -101,30 +108,56 @@ READER = Reader("Matrix Market", recognises, read, parts, (_TRANSPOSE,))
 
 
 def _header(file: IO[str]) -> Header:
-    lines = ((number, line.strip()) for number, line in enumerate(iter(file.readline, ""), 1))
-    banner = next((line for _, line in lines if line), "")
+    numbered = enumerate(iter(lambda: text.read_line(file), ""), 1)
+    lines = ((number, line.strip()) for number, line in numbered if line.strip())
+    number, banner = next(lines, (1, ""))
     words = banner.lower().split()
-    if len(words) < 5 or not _has_banner(banner) or words[1] != "matrix":
-        raise FormatError(f"{banner[:80]!r} is not the first line of a Matrix Market matrix")
+    if len(words) < 5 or not re.match("%%?matrixmarket", words[0]) or words[1] != "matrix":
+        example = "%%MatrixMarket matrix coordinate real general"
+        raise text.bad_line(number, banner, f"and the file must start with a line like {example!r}")
     layout, field, symmetry = words[2:5]
     if layout not in ("coordinate", "array") or field not in _FIELDS or symmetry not in _SYMMETRIES:
         raise FormatError(
             f"it is a {' '.join(words[2:5])!r} matrix, and a store holds real numbers "
             "in coordinate or array form"
         )
-    number, line = next(((n, line) for n, line in lines if line and line[0] != "%"), (0, ""))
-    if len(line.split()) != (3 if layout == "coordinate" else 2) or not re.fullmatch(
-        r"[0-9\s]+", line
-    ):
-        raise FormatError(f"{line[:80]!r} is where the numbers of rows, columns and entries belong")
-    n_rows, n_columns, *count = map(int, line.split())
+    comments = ""
+    for number, line in lines:  # noqa: B007
+        if line[0] != "%":
+            break
+        comments = (comments + line + "\n")[:2000]
+    else:
+        raise FormatError("it ends before the numbers of rows, columns and entries")
+    sizes = line.partition("%")[0].split(maxsplit=3)
+    try:
+        if len(sizes) != (3 if layout == "coordinate" else 2):
+            raise text.LineError(f"it has {len(sizes)} fields")
+        n_rows, n_columns, *count = (_whole(size.encode()) for size in sizes)
+    except text.LineError as error:
+        problem = f"where the numbers of rows, columns and entries belong: {error}"
+        raise text.bad_line(number, line, problem) from None
     if symmetry != "general" and n_rows != n_columns:
         raise FormatError(f"it is {symmetry} but not square: {n_rows:,} x {n_columns:,}")
     if (field, symmetry) == ("unsigned-integer", "skew-symmetric"):
         raise FormatError("it is skew-symmetric, which unsigned integers can't be")
     triangle = n_rows * (n_rows + (-1 if symmetry == "skew-symmetric" else 1)) // 2
     n_entries = count[0] if count else n_rows * n_columns if symmetry == "general" else triangle
-    return Header(layout, _FIELDS[field], symmetry, (n_rows, n_columns), n_entries, number + 1)
+    shape = n_rows, n_columns
+    return Header(layout, _FIELDS[field], symmetry, shape, n_entries, number + 1, comments)
+
+
+@lru_cache(1 << 12)
+def _whole(word: bytes) -> int:
+    """A size or an index. R writes 100000 as ``1e+05``, and numpy 1 as ``1.000e+00``."""
+    shown = word[:40].decode(errors="replace")
+    is_number = re.fullmatch(rb"\+?\d{1,40}(\.\d{0,40})?([eE][-+]?\d{1,2})?", word)
+    if not is_number or (number := Decimal(word.decode())) != int(number):
+        raise text.LineError(f"{shown!r} is not a count")
+    # R takes an exponent only where that is exact and shorter. awk and spreadsheets round.
+    n_digits, plain = len(number.as_tuple().digits), str(int(number))
+    if 2 < n_digits < len(plain) < len(word):
+        raise text.LineError(f"{shown!r} may have been rounded. Write it with all of its digits.")
+    return int(number)
 
 
 def _entries(path: Path, header: Header, scratch: Path | None) -> Iterator[Entries]:
@@ -185,7 +218,8 @@ def _chunks(path: Path, header: Header) -> Iterator[tuple[int, bytes]]:
     with text.opened(path) as file:
         if _header(file) != header:
             raise FormatError("the file changed while it was being read")
-        yield from text.chunks(file, header.first_line)
+        for line, chunk in text.chunks(file, header.first_line):
+            yield line, chunk.replace("\xa0", " ").encode() + b"\n"
 
 
 def _bodies(path: Path, header: Header) -> Iterator[tuple[int, bytes, int]]:
@@ -197,8 +231,10 @@ def _bodies(path: Path, header: Header) -> Iterator[tuple[int, bytes, int]]:
     for line, chunk in _chunks(path, header):
         if b"%" in chunk:
             chunk = re.sub(rb"%[^\n]*", b"", chunk)
-        count = _count_entries(chunk, line, header)
+        count, has_plain_indices = _check_lines(chunk, line, header)
         chunk = chunk.translate(_PLAINER).replace(b" +", b" ").replace(b"\n+", b"\n")
+        if not has_plain_indices:
+            chunk = _with_plain_indices(chunk, line)
         total += count
         if total > header.n_entries:
             raise FormatError(
@@ -214,21 +250,39 @@ def _bodies(path: Path, header: Header) -> Iterator[tuple[int, bytes, int]]:
         )
 
 
-def _count_entries(chunk: bytes, first_line: int, header: Header) -> int:
-    """Check each line. With every run of digits cut to one zero, few lines differ."""
+def _check_lines(chunk: bytes, first_line: int, header: Header) -> tuple[int, bool]:
+    """The number of entries, and whether all indices are plain digits.
+
+    With every run of digits cut to one zero, few lines differ, and only those are looked at.
+    """
     codes = np.frombuffer(chunk.translate(_DIGITS_AS_ZERO), np.uint8)
     is_digit = codes == ord("0")
     outlines = codes[:-1][~(is_digit[:-1] & is_digit[1:])].tobytes().split(b"\n")
     names = ["ROW", "COLUMN"] * (header.layout == "coordinate")
     names += ["VALUE"] * (header.field != "pattern")
-    entry = rb"[ \t]+".join(_NUMBER if name == "VALUE" else b"0" for name in names)
+    entry = rb"[ \t]+".join(_NUMBER if name == "VALUE" else _INDEX for name in names)
     counts = {outline: n for outline, n in Counter(outlines).items() if outline.strip(b" \t")}
     for outline in counts:
         if not re.fullmatch(entry, outline.strip(b" \t")):
             at = outlines.index(outline)
-            shown = chunk.split(b"\n", at + 1)[at][:80].decode()
-            raise FormatError(f"line {first_line + at:,} is {shown!r}, not {' '.join(names)}")
-    return sum(counts.values())
+            raise _bad_line(chunk, first_line, at, f"not {' '.join(names)}")
+    are_plain = header.layout == "array" or all(o.split()[:2] == [b"0", b"0"] for o in counts)
+    return sum(counts.values()), are_plain
+
+
+def _with_plain_indices(chunk: bytes, first_line: int) -> bytes:
+    def plain(match: re.Match[bytes]) -> bytes:
+        try:
+            return b"%d %d" % (_whole(match[1]), _whole(match[2]))
+        except text.LineError as error:
+            at = chunk.count(b"\n", 0, match.start())
+            raise _bad_line(chunk, first_line, at, f"whose index {error}") from None
+
+    return _ODD_INDICES.sub(plain, chunk)
+
+
+def _bad_line(chunk: bytes, first_line: int, at: int, problem: str) -> FormatError:
+    return text.bad_line(first_line + at, chunk.split(b"\n", at + 1)[at].decode(), problem)
 
 
 def _parse(header: Header, first_line: int, body: bytes, sizes: str) -> Any:
@@ -240,16 +294,26 @@ def _parse(header: Header, first_line: int, body: bytes, sizes: str) -> Any:
         head = f"%%MatrixMarket matrix {header.layout} {field} {symmetry}\n{sizes}\n"
         return scipy.io.mmread(io.BytesIO(head.encode() + lines), **_AS_ARRAY)
 
-    def parse_some(lines: bytes) -> None:
-        if count := sum(bool(line.strip()) for line in lines.splitlines()):
-            sizes = f"{count} 1" if header.layout == "array" else f"{n_rows} {n_columns} {count}"
-            parse(lines, "general", sizes)
+    def is_refused(lines: list[bytes]) -> bool:
+        count = sum(bool(line.strip()) for line in lines)
+        sizes = f"{count} 1" if header.layout == "array" else f"{n_rows} {n_columns} {count}"
+        try:
+            if count:
+                parse(b"\n".join([*lines, b""]), "general", sizes)
+        except (ValueError, OverflowError):
+            return True
+        return False
 
     n_rows, n_columns = header.shape
     try:
         return parse(body, header.symmetry, sizes)
     except (ValueError, OverflowError) as error:  # the form of each line has been checked
-        raise FormatError(
-            f"{text.refused_line(parse_some, body, first_line)} has an index out of bounds for "
-            f"{n_rows:,} x {n_columns:,}, counting from 1, or a value out of range for {field!r}"
-        ) from error
+        at, lines = 0, body.split(b"\n")
+        while half := len(lines) // 2:
+            is_in_first = is_refused(lines[:half])
+            at, lines = (at, lines[:half]) if is_in_first else (at + half, lines[half:])
+        problem = (
+            f"which has an index out of bounds for {n_rows:,} x {n_columns:,}, counting from 1, "
+            f"or a value out of range for {field!r}"
+        )
+        raise _bad_line(body, first_line, at, problem) from error

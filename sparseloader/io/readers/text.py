@@ -1,28 +1,42 @@
-"""Reading text files whatever their compression, byte order mark and line ends."""
+"""Reading UTF-8 text, compressed or not, as chunks of lines or as a list of names."""
 
 from __future__ import annotations
 
 import bz2
-import codecs
+import csv
 import gzip
 import io
 import lzma
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from ...errors import FormatError
+from ...errors import FormatError, warn
 from ..source import blaming
 
 #: No deflated stream inflates by more than this.
 MAX_DEFLATE_RATIO = 1032
 CHUNK_CHARACTERS = 1 << 24
+#: Without a limit, a small compressed file with no line ends could fill the memory.
+MAX_LINE = 1 << 27
+#: What the decoder puts in place of bytes that aren't UTF-8.
+_UNDECODED = "\ufffd"
+_SAVE_AS_UTF8 = "Save the file as UTF-8 text."
+_HEADER_WORD = (
+    r"genes?|features?|cells?|barcodes?|peaks?|columns?|var|obs|ensembl|hgnc|symbols?|names?|ids?"
+    r"|types?|index|short|list"
+)
+_HEADER = re.compile(rf"(?i)#? ?(?:[ _.-]?(?:{_HEADER_WORD})){{1,4}}")
+#: What pandas and R write over a column that has no name.
+_BLANK_HEADER = re.compile(r"\d|x|[VX]\d?|Unnamed: 0|value|\.|")
 _DECOMPRESSORS: dict[bytes, Any] = {
     b"\x1f\x8b": gzip.open,
     b"BZh": bz2.open,
     b"\xfd7zXZ": lzma.open,
 }
+_GAPS = ("NA", "NAN", "N/A", "NULL", "NONE", "INF")
 
 
 @contextmanager
@@ -39,49 +53,89 @@ def decompressed(path: Path) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def opened(path: Path, errors: str = "replace") -> Iterator[IO[str]]:
-    with decompressed(path) as stream:
-        is_wide = stream.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        stream.seek(0)
-        with io.TextIOWrapper(stream, "utf-16" if is_wide else "utf-8-sig", errors) as text:
-            yield text
+def opened(path: Path) -> Iterator[IO[str]]:
+    with decompressed(path) as stream, io.TextIOWrapper(stream, "utf-8-sig", "replace") as file:
+        yield file
 
 
-def chunks(text: IO[str], line: int = 1) -> Iterator[tuple[int, bytes]]:
-    """The rest of `text` as whole lines in ASCII, each chunk with the number of its first line."""
-    while chunk := text.read(CHUNK_CHARACTERS):
-        chunk += text.readline()
-        yield line, chunk.encode("ascii", "replace") + b"\n"
+def read_line(file: IO[str]) -> str:
+    line = file.readline(MAX_LINE + 1)
+    if len(line) > MAX_LINE:
+        raise FormatError(f"it has a line of more than {MAX_LINE:,} characters, which is the limit")
+    return line
+
+
+def chunks(file: IO[str], line: int = 1) -> Iterator[tuple[int, str]]:
+    """The rest of `file` as whole lines, each chunk with the number of its first line."""
+    while chunk := file.read(CHUNK_CHARACTERS):
+        chunk += read_line(file)
+        yield line, chunk
         line += chunk.count("\n")
 
 
-def refused_line(parse: Callable[[bytes], Any], chunk: bytes, first_line: int) -> str:
-    """The number and text of the first bad line of a chunk, found by halving it."""
-    lines = chunk.splitlines(keepends=True)
-    low, high = 0, len(lines)
-    while high - low > 1:
-        middle = (low + high) // 2
-        try:
-            parse(b"".join(lines[low:middle]))
-            low = middle
-        except (ValueError, OverflowError, IndexError):
-            high = middle
-    return f"line {first_line + low:,} ({lines[low].strip()[:80].decode()!r})"
+class LineError(FormatError):
+    """What is wrong with a line, from code that doesn't know which line it is."""
 
 
-def table(path: Path) -> list[list[str]]:
-    """The fields of each line of a tab-separated file. All stay text: ``NA`` is a gene's name."""
-    with opened(path, "surrogateescape") as text:
-        content = text.read()
-    try:
-        content.encode()
-    except UnicodeEncodeError:
-        content = content.encode(errors="surrogateescape").decode("cp1252", "replace")
-    lines = (line for line in content.split("\n") if line.strip())
-    return [[_unquoted(field.strip()) for field in line.split("\t")] for line in lines]
+def bad_line(number: int, line: str, problem: str) -> FormatError:
+    if _UNDECODED in line:
+        problem = f"which isn't UTF-8. {_SAVE_AS_UTF8}"
+    return FormatError(f"line {number:,} is {line.rstrip()[:80]!r}, {problem}")
 
 
-def _unquoted(field: str) -> str:
-    return (
-        field[1:-1].replace('""', '"') if len(field) > 1 and field[0] == field[-1] == '"' else field
+def lines(path: Path) -> list[str]:
+    """The lines of a list of names that aren't blank."""
+    found: list[str] = []
+    with opened(path) as file:
+        for first, chunk in chunks(file):
+            if (at := chunk.find("\0")) >= 0 or (at := chunk.find(_UNDECODED)) >= 0:
+                number = chunk.count("\n", 0, at)
+                line = chunk.split("\n", number + 1)[number]
+                where = f"line {first + number:,} ({line[:40]!r}) isn't plain UTF-8"
+                if "\0" in line:
+                    raise FormatError(f"{where}. {_SAVE_AS_UTF8}")
+                warn(f"{path}: {where}, so a name has lost letters. {_SAVE_AS_UTF8}")
+            found += [line for line in chunk.split("\n") if line.strip()]
+    return found
+
+
+def fields(lines: Sequence[str], separator: str) -> list[list[str]]:
+    """Each line's fields, without quotes or padding. All stay text: ``NA`` is a gene's name."""
+    padding = None if separator == " " else " "
+    reader = csv.reader(
+        (line.strip(padding) for line in lines), delimiter=separator, skipinitialspace=True
     )
+    rows: list[list[str]] = []
+    try:
+        for row in reader:
+            if reader.line_num > len(rows) + 1:
+                break
+            rows.append([field.strip() for field in row])
+    except csv.Error:  # a field of over 128 kB
+        pass
+    if len(rows) < len(lines):
+        raise FormatError(
+            f"the line {lines[len(rows)][:80]!r} has a quote that isn't closed, "
+            "or is too long for a name"
+        )
+    return [row for row in rows if any(row)]
+
+
+def is_heading(field: str) -> bool:
+    """Whether a field reads as a column's title, like ``gene_id`` or ``Barcode``."""
+    return bool(_HEADER.fullmatch(field))
+
+
+def may_be_header(first: Sequence[str], other: Sequence[str]) -> bool:
+    """Whether a table's first row could be a header, as pandas, R or people write one."""
+    pairs = [(a, b) for a, b in zip(first, other, strict=False) if a != b]
+    return (
+        all(map(_BLANK_HEADER.fullmatch, first))
+        or any(is_heading(a) for a, _ in pairs)
+        or any(is_number(b) and a[:1].isalpha() and a.upper() not in _GAPS for a, b in pairs)
+        or (not first[0] and bool(other[0]))  # pandas and R put no title over the rows' labels
+    )
+
+
+def is_number(field: str) -> bool:
+    return bool(re.fullmatch(r"[-+]?\d++(?:\.\d*+)?(?:[eE][-+]?\d++)?", field))

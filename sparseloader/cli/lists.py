@@ -1,0 +1,189 @@
+"""The flags of `convert` that take a list of names, however it is typed or saved.
+
+A name may hold a space or a comma, and a gene may be called ``x``. So where a list can be read in
+two ways, the names that the inputs really have decide. The inputs are opened for that only then.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from ..errors import FormatError, listing, naming, warn
+from ..io import formats
+from ..io.opening import Options, paths_of
+from ..io.readers import text
+from ..io.source import ChoiceError, Source
+
+IsKnown = Callable[[str], bool]
+
+_LIST_SUFFIXES = (".txt", ".tsv", ".csv", ".gz", ".bz2", ".xz")
+#: A list as Python, R or JSON spell it.
+_LITERAL = re.compile(r"""(?s)\s*(?:\[|c\()\s*(["'].*["']),?\s*[\])]\s*""")
+#: Comments, a code fence, and the line that tells Excel the separator.
+_NOT_A_NAME = re.compile(r"#[# ]|#$|```|sep=.$")
+
+
+def options_of(given: dict[str, Any], inputs: list[Path]) -> Options:
+    """The options that the flags stand for."""
+    flags = given | {"columns": None}
+    split = {
+        flag: [name for item in given[flag] for name in _split(item, ",")]
+        for flag in ("obsm", "feature_types")
+        if given[flag]
+    }
+    options = Options.of(flags)
+    if flags | split != flags:
+        try:
+            _opened(inputs, options)
+        except ChoiceError:
+            options = Options.of(flags | split)
+    if given["columns"] is None:
+        return options
+
+    @cache
+    def known() -> set[str]:
+        return {name for source in _opened(inputs, options) for name in source.var.frame.index}
+
+    lists = (column_names(item, lambda name: name in known()) for item in given["columns"])
+    return replace(options, columns=[name for names in lists for name in names])
+
+
+def _opened(inputs: list[Path], options: Options) -> list[Source]:
+    found = [formats.identify(path) for path in paths_of(inputs)]
+    return formats.read_files(found, options.request(), options.for_readers)
+
+
+def column_names(given: str, is_known: IsKnown) -> list[str]:
+    """The names in a file, or else in `given` itself."""
+    path = os.path.expanduser(given)
+    is_file = os.path.exists(path) and not os.path.isdir(path)  # a shell's <(...) is a pipe
+    with naming(given if is_file else "--columns"):
+        lines = text.lines(Path(path)) if is_file else [re.sub(r"[\r\n]+", ",", given)]
+        lines = [line for line in lines if not _NOT_A_NAME.match(line) or is_known(line)]
+        if literal := _LITERAL.fullmatch("\n".join(lines)):
+            names = [name for _, name in re.findall(r"""(["'])(.*?)\1""", literal[1])]
+        elif len(lines) > 1:
+            names = _in_table(lines, is_known, given)
+        else:
+            names = _in_line("".join(lines), is_known)
+        if not names:
+            raise FormatError("the list has no names")
+        may_be_path = "," not in given or given.lower().endswith(_LIST_SUFFIXES)
+        if not is_file and may_be_path and not any(map(is_known, names)):
+            raise FileNotFoundError(
+                f"--columns: there is no file {given}, and no column of that name"
+            )
+        if is_file and len(lines) == 1 and not any(map(is_known, names)):
+            raise FormatError(f"it has only one line, {lines[0][:80]!r}, which names no column")
+        for name in names:
+            parts = re.split(r"[,;\s]+", name)
+            if len(parts) > 1 and not is_known(name) and sum(map(is_known, parts)) > 1:
+                raise FormatError(
+                    f"{name[:80]!r} is no column, but holds the names of several. "
+                    f"Put {'each on a line of its own' if is_file else 'commas between them'}."
+                )
+    return names
+
+
+def _split(line: str, separator: str) -> list[str]:
+    return [name for row in text.fields([line], separator) for name in row if name]
+
+
+def _in_line(line: str, is_known: IsKnown) -> list[str]:
+    marks = [mark for mark in "\t,; " if mark in line.strip()]
+    if marks and is_known(line.strip()):
+        return [line.strip()]
+    names = (_unquoted(name, is_known) for name in _split(line, [*marks, ","][0]))
+    return [name for name in names if name]
+
+
+def _unquoted(name: str, is_known: IsKnown) -> str:
+    """Without single or curly quotes around it, or a comma after it."""
+    bare = re.sub("^['\u2018\u201c](.*)['\u2019\u201d]$", r"\1", name.rstrip(",;"))
+    return name if bare == name or is_known(name) else bare
+
+
+def _in_table(lines: list[str], is_known: IsKnown, path: str) -> list[str]:
+    rows = _rows(lines, is_known, path)
+    if not rows:
+        return []
+    width = max(map(len, rows))
+    # Which field holds the names is told without the first row, since R's header is a field short.
+    found = [{row[at] for row in rows[1:] if at < len(row)} for at in range(width)]
+    found = [set(filter(is_known, names)) for names in found] if width > 1 else found
+    at = max(range(width), key=lambda at: len(found[at]))
+    if rows[-1][0].isdecimal() and not found[at]:
+        at = min(1, width - 1)  # nothing matches, but row numbers surely aren't the names
+    if others := set().union(*found) - found[at]:
+        warn(
+            f"{path}: the names are taken from field {at + 1} of each line, but other fields name "
+            f"columns too: {listing(sorted(others), 3)}. To keep those, give each its own line."
+        )
+    names = [_unquoted(row[at], is_known) if at < len(row) else "" for row in rows]
+    n_above = _count_header_rows(rows, names, is_known)
+    names = names[n_above:]
+    is_doubtful = len(names) > 1 and (not n_above or text.is_heading(names[0]))
+    if is_doubtful and _stands_out(names[0], names[1:], is_known):
+        warn(
+            f"{path}: {names[0][:80]!r}, at its top, is taken for a column's name. "
+            "If it is a header or a title, remove it."
+        )
+    if width > 1 and len(names) > 2 and _stands_out(names[-1], names[:-1], is_known):
+        warn(
+            f"{path}: {names[-1][:80]!r}, at its end, is taken for a column's name. "
+            "If it is a total or a note, remove it."
+        )
+    if "" in names:
+        raise FormatError(f"name {names.index('') + 1:,} of the list is empty. Remove its line.")
+    return names
+
+
+def _rows(lines: list[str], is_known: IsKnown, path: str) -> list[list[str]]:
+    """Split at tabs, unless another separator finds more of the inputs' names."""
+
+    def n_known(rows: list[list[str]]) -> int:
+        return sum(is_known(name) for row in rows for name in row)
+
+    rows = text.fields(lines, "\t")
+    marks = [m for m in ",; " if 2 * sum(m in line.strip() for line in lines) >= len(lines)]
+    for mark in marks:
+        # Names have spaces too, and the absent antibody "CD4 TotalA" must not become a gene.
+        are_words = mark == " " and '" "' not in lines[-1]
+        if are_words and n_known(rows):
+            break
+        if n_known(split := text.fields(lines, mark)) > n_known(rows):
+            rows, last = split, split[-1]
+            if are_words and len(last) > 1 and not any(map(text.is_number, last)):
+                warn(
+                    f"{path}: lines such as {lines[-1][:80]!r} are split at their spaces. If that "
+                    "is right, put tabs there. If each line is one name, put it in double quotes."
+                )
+    return rows
+
+
+def _count_header_rows(rows: list[list[str]], names: list[str], is_known: IsKnown) -> int:
+    first, last = rows[0], rows[-1]
+    for at, row in enumerate(rows[1:-1][:4], 2):  # a table's header, below a title
+        is_header = len(row) > 1 and text.is_heading(names[at - 1])
+        if is_header and not any(map(is_known, names[:at])):
+            return at
+    if len(last) > 1 and last[0].isdecimal() and not first[0].isdecimal() and names[0] != first[0]:
+        return 1  # over numbered rows
+    is_counting = [row[0] for row in rows[:2]] == ["0", "1"]
+    return int(text.may_be_header(first, last) and not is_counting and not is_known(names[0]))
+
+
+def _stands_out(name: str, others: list[str], is_known: IsKnown) -> bool:
+    """Whether a name that no column has is spelled like a word, and unlike all of the others."""
+
+    def spelling(name: str) -> tuple[bool, ...]:
+        return name.isupper(), name[:1].isupper(), " " in name, bool(re.search(r"\d", name))
+
+    is_word = name[:1].isalpha() and not name.isupper()
+    return is_word and spelling(name) not in map(spelling, others) and not is_known(name)
