@@ -260,5 +260,5 @@ def test_packing_ignores_torch_s_default_device(device, shape):
 def test_repr_says_how_the_rows_are_kept(x, tmp_path):
     sl.convert(x, tmp_path / "store")
     assert "uint8, packed, " in repr(sl.load(x, packed=True))
-    assert "uint8, memory-mapped, " in repr(sl.load(tmp_path / "store", mmap=True))
+    assert "uint8, read from disk, " in repr(sl.load(tmp_path / "store", mmap=True))
     assert "packed" not in repr(sl.load(x))
