@@ -22,7 +22,7 @@ from ..kernels.csr import Csr, signed
 from ..kernels.memory import Recycler, empty
 from ..kernels.packed import PackedRows
 from ..prefetch import map_ahead
-from ..store.devices import require
+from ..store.devices import require, require_values
 from ..store.layouts.interface import Allocate, Layout, host_offsets
 from ..store.layouts.packed import Packed
 from ..store.layouts.plain import Plain
@@ -112,6 +112,7 @@ class OnDisk(Layout):
 
     def in_memory(self, device: torch.device) -> Layout:
         """All the rows on `device`, in the files' layout. A GPU gets them a piece at a time."""
+        require_values(device, self.value_type)
         arrays = [empty((int(self._spans[-1]),), dtype, device) for dtype in self._types]
         for span, pieces, _ in self._scan(arrays if device.type == "cpu" else None):
             if device.type != "cpu":

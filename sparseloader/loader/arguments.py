@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ..errors import listing, warn
-from ..store.devices import require
+from ..store.devices import require, require_support, require_values
 from ..store.names import are_names, as_text, is_counter, reordering
 from ..store.shard import Shard
 from ..store.store import CSRStore
@@ -86,6 +86,17 @@ def _pairing(stores: dict[str, CSRStore], first: str, other: str) -> np.ndarray 
             "are paired already, say so with `second.obs = second.obs.reset_index(drop=True)`."
         )
     return None
+
+
+def require_possible(
+    stores: Iterable[CSRStore], output: str, dtype: torch.dtype, device: torch.device
+) -> None:
+    """Raise `ValueError` if `device` lacks a kind of tensor that these batches need."""
+    for store in stores:
+        require_values(device, store._matrix.layout.value_type)
+    require_support(device, dtype, "This dtype", "Ask for torch.float32.")
+    if output == "csr":
+        require_support(device, torch.sparse_csr, "output='csr'", "Use 'dense' or 'ranked'.")
 
 
 def require_room(matrices: Iterable[BatchMatrix], n_rows: int, device: torch.device) -> None:

@@ -15,7 +15,13 @@ from ..store.arguments import whole_number
 from ..store.devices import DeviceLike, resolve_device
 from ..store.store import CSRStore
 from . import state
-from .arguments import batch_matrices, named_stores, require_distinct_keys, require_room
+from .arguments import (
+    batch_matrices,
+    named_stores,
+    require_distinct_keys,
+    require_possible,
+    require_room,
+)
 from .batches import Batch, Batches
 from .labels import Names, encode_annotations, keyed
 from .plan import Batching, Cursor, Remaining
@@ -138,6 +144,7 @@ class SparseLoader(IterableDataset[Batch]):
         require_distinct_keys([*stores, "index", *obs, *obsm])
         target = first._matrix.layout.loader_device if device is None else resolve_device(device)
         matrices = batch_matrices(stores, output, dtype, max_length)
+        require_possible(stores.values(), output, dtype, target)
         require_room(matrices.values(), min(batching.batch_size, length), target)
         shard = first._matrix.shard
         labels, self.categories = encode_annotations(

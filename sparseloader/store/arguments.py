@@ -21,15 +21,6 @@ def whole_number(name: str, value: Any, least: int | None = None, most: int | No
     return number
 
 
-def check_row_labels(name: str, labels: Any, n_rows: int) -> None:
-    """For an argument that is either the name of a column of `obs` or, as here, the labels."""
-    if np.shape(labels) != (n_rows,):
-        raise ValueError(
-            f"{name} must name one column of obs or give one label for each of {n_rows:,} rows, "
-            f"and this has shape {tuple(np.shape(labels))}"
-        )
-
-
 def dense_tensor(name: str, value: Any, allow_complex: bool = False) -> Tensor:
     """A tensor as it is, a CuPy array without a copy, or host numbers as a CPU tensor."""
     if not isinstance(value, Tensor) and hasattr(value, "__cuda_array_interface__"):

@@ -57,6 +57,12 @@ def require_support(
         ) from error
 
 
+def require_values(device: torch.device, dtype: torch.dtype) -> None:
+    """Raise `ValueError` unless `device` can hold a matrix whose values are of `dtype`."""
+    advice = "Convert the matrix to float32 before you load it, or use device='cpu'."
+    require_support(device, dtype, "This matrix", advice)
+
+
 def on_device(tensor: Tensor, device: torch.device) -> Tensor:
     """`tensor` on `device`, where float64 becomes float32 if that is the widest there."""
     return tensor.to(device, accumulator_type(device) if tensor.dtype == torch.float64 else None)

@@ -22,11 +22,11 @@ _SEQUENCES = (list, np.ndarray, pd.Index, pd.Series, pd.api.extensions.Extension
 
 def host_rows(rows: Any, n_rows: int, what: str = "row") -> np.ndarray:
     """Rows in any form, as a new flat int64 array with every number in ``[0, n_rows)``."""
-    numbers = _numbers(rows, n_rows, what)
+    numbers = _numbers(rows, n_rows, what, copy=True)
     if numbers.ndim > 1:
         raise IndexError(f"{what}s must be 1-D, not of shape {numbers.shape}")
     numbers = _checked(numbers.reshape(-1), n_rows, what)
-    return np.where(numbers < 0, numbers + n_rows, numbers)
+    return np.add(numbers, n_rows, out=numbers, where=numbers < 0)
 
 
 def is_labelled_mask(rows: Any) -> bool:
@@ -49,7 +49,7 @@ def device_rows(rows: Any, n_rows: int, device: torch.device, check: bool) -> Te
     return upload(np.array(numbers, np.int64, order="C"), device)
 
 
-def _numbers(rows: Any, n_rows: int, what: str) -> np.ndarray:
+def _numbers(rows: Any, n_rows: int, what: str, copy: bool = False) -> np.ndarray:
     if isinstance(rows, tuple):
         raise TypeError(
             f"{what}s can't be a tuple: give {_FORMS}. "
@@ -75,7 +75,7 @@ def _numbers(rows: Any, n_rows: int, what: str) -> np.ndarray:
             raise IndexError(f"a mask of shape {numbers.shape} doesn't match {n_rows:,} {what}s")
         return np.flatnonzero(numbers)
     if numbers.dtype.kind in "iu":
-        return numbers
+        return numbers.copy() if copy else numbers
     if not numbers.size:
         return numbers.astype(np.int64)
     if numbers.dtype == object:  # Python's huge ints, or a pandas column of objects

@@ -17,7 +17,7 @@ from ..kernels.csr import OUTPUT_TYPES, Csr, accumulator_type
 from ..kernels.form import Form
 from ..kernels.interface import Backend, Gather
 from ..kernels.memory import Recycler, upload
-from .devices import require
+from .devices import require, require_support, require_values
 from .layouts.interface import Allocate, Layout
 from .layouts.plain import build_plain, drop_zeros
 from .shard import Shard
@@ -149,6 +149,7 @@ class Matrix:
         if device == self.device:
             return self
         advice = "Keep it where it is, or keep fewer rows or columns."
+        require_values(device, self.layout.value_type)
         require(self.layout.nbytes, device, "This store", advice)
         layout = self.layout.moved(partial(Tensor.to, device=device))
         form = self.form.moved(partial(Tensor.to, device=device, dtype=accumulator_type(device)))
@@ -205,6 +206,7 @@ class Matrix:
         if dtype not in OUTPUT_TYPES:
             kind = ValueError if isinstance(dtype, torch.dtype) else TypeError
             raise kind(f"dtype must be one of {', '.join(map(str, OUTPUT_TYPES))}, not {dtype!r}")
+        require_support(self.device, dtype, "This dtype", "Ask for torch.float32.")
         form = self.form
         fractional = self.layout.value_type.is_floating_point and not form.binarize
         if dtype == torch.int32 and (fractional or form.log1p or form.vectors):

@@ -132,6 +132,44 @@ def test_sparse_exports_are_refused_with_a_way_out(mps):
     np.testing.assert_array_equal(store.to("cpu").to_torch().to_dense(), X.toarray())
 
 
+def test_counts_over_2048_can_be_selected(mps):
+    x = np.array([[2049, 0, 70_000], [3, 1, 0]])
+    assert sl.load(x, device="mps").select_columns([2, 0])[:].tolist() == x[:, [2, 0]].tolist()
+
+
+@pytest.mark.parametrize("packed", [False, True], ids=["plain", "packed"])
+def test_float64_values_are_refused_with_a_way_out(mps, tmp_path, packed):
+    x = X.toarray() / np.float64(3)
+    sl.convert(x, tmp_path / "store", packed=packed)
+    on_host = sl.load(x, device="cpu", packed=packed)
+    for attempt in (
+        lambda: sl.load(x, device="mps", packed=packed),
+        lambda: sl.load(tmp_path / "store", device="mps"),
+        lambda: on_host.to("mps"),
+        lambda: sl.SparseLoader(on_host, 8, device="mps"),
+    ):
+        with pytest.raises(ValueError, match=r"needs float64.*on mps.*to float32"):
+            attempt()
+    store = sl.load(x.astype(np.float32), device="mps", packed=packed)
+    np.testing.assert_array_equal(store[:].cpu(), x.astype(np.float32))
+
+
+@pytest.mark.parametrize("home", ["mps", "cpu"])
+def test_outputs_work_or_are_refused_with_a_way_out(mps, home):
+    obs = {"score": np.arange(90) / 7}
+    store = sl.load(X * 1000, device=home, obs=obs).normalize_total().log1p()
+    for options, cause in [({"dtype": torch.float64}, "float64"), ({"output": "csr"}, "CSR")]:
+        with pytest.raises(ValueError, match=f"{cause} tensors.*on mps"):
+            sl.SparseLoader(store, 8, device="mps", **options)
+    with pytest.raises(ValueError, match="float64 tensors"):
+        store.to("mps").gather([0], dtype=torch.float64)
+    dense = next(iter(sl.SparseLoader(store, 8, device="mps", obs="score")))
+    ranked = next(iter(sl.SparseLoader(store, 8, device="mps", output="ranked", max_length=1)))
+    assert dense["X"].device == dense["score"].device == MPS
+    torch.testing.assert_close(dense["X"].cpu(), store[:8].cpu())
+    torch.testing.assert_close(ranked["X"].values.cpu()[:, 0], store[:8].cpu().amax(1))
+
+
 def test_only_what_a_device_lacks_is_refused(mps):
     for device, feature in [(MPS, torch.float16), (CPU, torch.float64), (CPU, torch.sparse_csr)]:
         require_support(device, feature, "This", "Don't.")

@@ -82,7 +82,7 @@ def test_normalize_total_takes_16_bytes_a_row(folders, backend, device, layout, 
     ("use", "most"),
     [
         (lambda s: s.normalize_total(1e4)[:8], 16),
-        (lambda s: s.normalize_total(fit_rows=slice(len(s) // 2))[:8], 16),
+        (lambda s: s.normalize_total(fit_rows=slice(1, None))[:8], 16),
         (lambda s: s.tfidf()[:8], 16),
         (lambda s: sl.ops.row_stats(s + 1), 32 + 8),
     ],

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -94,6 +94,9 @@ class Ranked:
         return self.max_length * (9 + self.exact.itemsize)  # a column, a mask byte and a value
 
     def batches(self, window: Window, sizes: list[int], context: Context) -> Iterator[RankedBatch]:
+        if self.exact.itemsize > accumulator_type(window.layout.device).itemsize:  # sent to mps
+            yield from replace(self, exact=torch.float32).batches(window, sizes, context)
+            return
         backend, real = window.backend, window.matrix.real_type(self.exact)
         for piece, group in window.pieces(sizes):
             (csr, form), offsets = piece.read(context.scratch), piece.offsets

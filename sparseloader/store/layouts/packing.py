@@ -12,7 +12,7 @@ from ...errors import FormatError
 from ...kernels.csr import Csr, index_type, narrow, offsets_of, signed, widen
 from ...kernels.memory import empty
 from ...kernels.packed import PackedRows
-from ..devices import require
+from ..devices import require, require_values
 from .packed import Packed
 from .plain import convert_values
 from .value_types import ValueRange
@@ -91,6 +91,7 @@ def pack(blocks: Callable[[], Iterable[Csr]], n_columns: int, device: torch.devi
     for block in blocks():
         survey.add(block)
     packer = Packer(survey)
+    require_values(device, packer.value_type)
     pieces = list(_pieces(packer, blocks(), survey.nnz, device))
 
     none = torch.zeros(0, dtype=torch.int64, device="cpu")

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...kernels.csr import Csr, index_type, narrow, offsets_of, signed, widen
 from ...kernels.memory import empty
-from ..devices import require
+from ..devices import require, require_values
 from .interface import Allocate, Layout, host_offsets, take_ragged
 from .value_types import ValueRange
 
@@ -101,6 +101,7 @@ def build_plain(blocks: Iterable[Csr], n_columns: int, device: torch.device) -> 
     for block in blocks:
         needs = ValueRange.of(block.data)
         seen, nnz = seen | needs, nnz + block.nnz
+        require_values(device, needs.dtype)
         data = convert_values(block.data, needs.dtype).to(device)
         pieces.append((block.indices.to(device), data))
         lengths.append(block.indptr.diff().to(device))
@@ -143,6 +144,7 @@ def _fill(
     for block in blocks:
         room = Extent(room.nnz, room.values | ValueRange.of(block.data))
         if room.dtype != data.dtype:
+            require_values(device, room.dtype)
             if end * data.itemsize > KEPT_BYTES and device.type != "cpu":
                 return room
             kept = data[:end].cpu()
@@ -165,6 +167,7 @@ def _fill(
 
 
 def _allocate(room: Extent, shape: tuple[int, int], device: torch.device) -> tuple[Tensor, Tensor]:
+    require_values(device, room.dtype)
     require(room.plain_bytes(shape), device, f"A matrix of {room.nnz:,} non-zeros", _ADVICE)
     return empty((room.nnz,), index_type(shape[1]), device), empty((room.nnz,), room.dtype, device)
 

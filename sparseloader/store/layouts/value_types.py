@@ -133,5 +133,6 @@ def _survives(values: Tensor, dtype: torch.dtype) -> bool:
     converted = values.to(dtype)
     same = (converted.to(values.dtype) == values) | values.isnan()
     if not values.is_floating_point():  # a float past the integer's range may convert back to it
-        same &= converted.isfinite() & (converted.double() < 2.0 ** (8 * values.itemsize - 1))
+        wide = converted.to(torch.promote_types(dtype, torch.float32))
+        same &= wide.isfinite() & (wide < 2.0 ** (8 * values.itemsize - 1))
     return bool(same.all())
