@@ -11,7 +11,7 @@ import torch
 
 from ..errors import listing, warn
 from ..store.devices import require, require_support, require_values
-from ..store.names import are_names, as_text, is_counter, reordering
+from ..store.names import are_names, as_text, check_name_columns, is_counter, reordering
 from ..store.shard import Shard
 from ..store.store import CSRStore
 from .batches import BatchMatrix
@@ -69,7 +69,9 @@ def _pairing(stores: dict[str, CSRStore], first: str, other: str) -> np.ndarray 
     """Where `other` has each of the rows of `first`; None if they are paired by position."""
     if stores[first]._obs.has_the_rows_of(stores[other]._obs):
         return None
-    ours, theirs = stores[first]._obs.index, stores[other]._obs.index
+    tables = stores[first]._obs.peek(), stores[other]._obs.peek()
+    check_name_columns(*tables, f"the rows of {first!r} and {other!r}", "obs")
+    ours, theirs = (table.index for table in tables)
     if ours.equals(theirs) or (ours := as_text(ours)).equals(theirs := as_text(theirs)):
         return None
     order = reordering(ours, theirs)

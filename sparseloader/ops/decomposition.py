@@ -20,6 +20,7 @@ from ..kernels.csr import accumulator_type
 from ..store.arguments import whole_number
 from ..store.devices import DeviceLike, on_device, require, resolve_device
 from ..store.matrix import Matrix
+from ..store.names import check_name_columns
 from ..store.reductions import Stats, column_stats
 from ..store.store import CSRStore
 from ..store.views.steps import is_unnamed
@@ -55,7 +56,7 @@ class PCA:
     explained_variance_ratio: Tensor
     mean: Tensor
     _exact_mean: Tensor = field(repr=False)
-    _columns: pd.Index = field(repr=False)
+    _var: pd.DataFrame = field(repr=False)
 
     def to(self, device: DeviceLike) -> PCA:
         """The same on another device, such as the one where a loader makes its batches."""
@@ -83,7 +84,7 @@ class PCA:
                 f"this PCA is on {device} and the store on {data.device}: "
                 "move one of them with to()"
             )
-        ours, theirs = self._columns, data.var.index
+        ours, theirs = self._var.index, data.var.index
         if not (is_unnamed(ours) or is_unnamed(theirs) or ours.equals(theirs)):
             at = int(np.argmax(ours.astype(object) != theirs.astype(object)))
             raise ValueError(
@@ -91,6 +92,7 @@ class PCA:
                 f"{listing([ours[at]])} in the fitted one. "
                 "Give it the same columns with view.apply_to(store) or select_columns()."
             )
+        check_name_columns(self._var, data.var, "the fitted columns and this store's", "var")
         centered = blockwise.shifted(data._matrix, -self._exact_mean)
         return data._with(centered) @ self.components.T
 
@@ -152,7 +154,7 @@ def pca(store: CSRStore, n_components: int, *, seed: int = 0, fit_rows: Any = No
     ratio = torch.where(total > 0, variance / total, 0)
     results = ((vectors * signs).T, variance, ratio, fitted.mean)
     components, variance, ratio, mean = (t.to(matrix.value_type).contiguous() for t in results)
-    return PCA(components, variance, ratio, mean, fitted.mean, store.var.index)
+    return PCA(components, variance, ratio, mean, fitted.mean, store.var.copy())
 
 
 def _scatter_eigenpairs(

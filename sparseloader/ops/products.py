@@ -6,6 +6,7 @@ import math
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -62,6 +63,10 @@ def _matmul(a: Any, b: Any) -> Tensor:
             f"can't multiply {' by '.join(sides if store_first else sides[::-1])}: "
             f"the tensor's axis {axis} must have length {inner}"
         )
+    if store_first:
+        a._var.check_order(b, "the dense operand")
+    else:
+        b._obs.check_order(a.T if isinstance(a, pd.DataFrame) else a, "the dense operand")
     return _along(dense, axis, matrix, not store_first, _result_type(matrix, dense))
 
 

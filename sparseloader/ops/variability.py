@@ -11,6 +11,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from ..errors import warn
 from ..kernels.csr import accumulator_type
 from ..kernels.form import Form
 from ..store.arguments import whole_number
@@ -62,6 +63,7 @@ def highly_variable(
         raise ValueError(
             "highly_variable() takes logged values in which zeros are zeros: call it before scale()"
         )
+    matrix.require_columns(160, "Scoring each")
     rows = logged._fit_rows(fit_rows)
     if batch_key is None:
         count, mean, variance = _unlogged_moments(matrix, rows)
@@ -71,6 +73,12 @@ def highly_variable(
     else:
         batches = group_codes(logged._obs, len(logged), batch_key, "batch_key", matrix.shard)
         ranking = _ranking_over_batches(matrix, rows, *batches, n_top)
+    stored = matrix.layout.value_type
+    if not (matrix.form.log1p or matrix.form.binarize or stored.is_floating_point) and logged.nnz:
+        warn(
+            "highly_variable() takes logged values, and these are counts that were never logged. "
+            "Give it store.normalize_total().log1p()."
+        )
     return torch.from_numpy(np.sort(ranking[:n_top])).to(matrix.device)
 
 

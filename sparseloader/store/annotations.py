@@ -73,11 +73,9 @@ class Table:
             )
         return self._source
 
-    @property
-    def index(self) -> pd.Index:
-        """The names of the rows. A table that is still on disk stays there."""
-        source = self._source
-        return (self.frame if isinstance(source, pd.DataFrame) else source(None)).index
+    def peek(self) -> pd.DataFrame:
+        """The whole table. One that is still on disk stays there."""
+        return self.frame if isinstance(self._source, pd.DataFrame) else self._source(None)
 
     def has_the_rows_of(self, other: Table) -> bool:
         """Whether that is known without reading either."""
@@ -85,7 +83,7 @@ class Table:
 
     def check_order(self, value: Any, what: str) -> None:
         """Warn if `value`, which goes with this table by position, has its names reordered."""
-        check_order(value, lambda: self.index, what, self.kind)
+        check_order(value, lambda: self.peek().index, what, self.kind)
 
     @property
     def names(self) -> list[str]:

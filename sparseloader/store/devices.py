@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from pathlib import Path
 
 import torch
@@ -85,7 +87,9 @@ def free_bytes(device: torch.device) -> int | None:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     if device.type == "cpu":
-        known = [n for n in (_system_free(), _container_free()) if n is not None]
+        known = [
+            n for n in (_system_free(), _container_free(), _address_space_free()) if n is not None
+        ]
         return min(known, default=None)
     return None
 
@@ -102,8 +106,23 @@ def _system_free() -> int | None:
     try:
         fields = _table(Path("/proc/meminfo"))
         return 1024 * (fields["MemAvailable:"] + fields.get("SwapFree:", 0))
-    except (OSError, KeyError, ValueError):
+    except (OSError, KeyError, ValueError):  # macOS tells only how much it has in all
+        if "SC_PHYS_PAGES" not in getattr(os, "sysconf_names", ()):
+            return None
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _address_space_free() -> int | None:
+    """What `ulimit -v` leaves, as cluster schedulers set it. Only Linux enforces it."""
+    if sys.platform != "linux":
         return None
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    if limit == resource.RLIM_INFINITY:
+        return None
+    used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    return max(limit - used, 0)
 
 
 def _container_free() -> int | None:

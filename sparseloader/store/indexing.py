@@ -135,6 +135,8 @@ def resolve_columns(
 
 def _check_integer_names(given: np.ndarray, names: pd.Index) -> None:
     """Speak up if these integers, which are taken for numbers, are other columns' names."""
+    if names.equals(pd.RangeIndex(len(names))):
+        return
     if given.dtype.kind not in "iu" or given.ndim != 1 or not np.isin(given, names).all():
         return
     remedy = "select_columns() takes by='name' or by='number'"
@@ -169,8 +171,8 @@ def columns_by_name(wanted: pd.Index, names: pd.Index, missing: str) -> np.ndarr
     if len(wanted) > 1 and (found < 0).all():
         warn(
             f"none of the names {listing(wanted, 3)} is among the columns, {listing(names, 3)}, so "
-            f"every value is zero: {poor_match(wanted, names) or 'are they of another type'}?"
+            f"every value is zero: {poor_match(wanted, names) or 'they are of another type'}."
         )
     elif (found < 0).any() and (doubt := poor_match(wanted, names)):
-        warn(f"the other columns are all zeros, since {doubt}? Rename them in `var` first.")
+        warn(f"{doubt}. The others become columns of zeros, unless you rename them in `var` first.")
     return np.append(np.flatnonzero(~repeated), -1)[found]

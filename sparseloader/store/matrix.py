@@ -27,6 +27,7 @@ from .window import Window, bind_gather
 #: Entries in a block, unless a caller says otherwise. The portable kernels need 200 MB for one.
 BLOCK_NNZ = 1 << 22
 BLOCK_ROWS = 1 << 20
+_SCANNED_NNZ = 1 << 19
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +64,13 @@ class Matrix:
 
     def with_form(self, form: Form) -> Matrix:
         return replace(self, form=form)
+
+    def require_columns(self, bytes_a_column: int, what: str) -> None:
+        """Raise `MemoryError` unless tables of this size fit. An empty column costs nothing to
+        store, so one stray index can make a small matrix billions of columns wide."""
+        n_columns = self.layout.n_columns
+        advice = "If it shouldn't be that wide, look for a stray column number in its source."
+        require(bytes_a_column * n_columns, self.device, f"{what} of {n_columns:,} columns", advice)
 
     def across_ranks(self, tensor: Tensor) -> Tensor:
         """The sum of every shard's `tensor`; collective if this is a shard."""
@@ -140,6 +148,7 @@ class Matrix:
 
     def select_columns(self, columns: np.ndarray) -> Matrix:
         """The stored values of these columns are copied, and the form goes with them."""
+        self.require_columns(32, "A selection out")
         chosen = upload(columns, self.device)
         pieces = (self.backend.select_columns(block.csr, chosen) for block in self.blocks())
         layout = build_plain(pieces, len(columns), self.device)
@@ -272,7 +281,7 @@ class Matrix:
         real = accumulator_type(self.device)
         largest = magnitudes.largest(self.fill)
         minus_infinity = 0 if self.form.log1p else -torch.inf  # log1p(-1) is no overflow
-        for block in self.blocks():
+        for block in self.blocks(max_nnz=_SCANNED_NNZ):
             y = self.backend.values(block.csr, block.form, real, real)
             if block.csr.data.is_floating_point():  # a stored infinity is meant, and is kept
                 y.masked_fill_(block.csr.data.isinf(), 0)

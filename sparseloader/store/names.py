@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,8 @@ def is_counter(index: pd.Index, in_any_order: bool = False) -> bool:
     """Whether an index only counts, from 0 or from 1, in numbers or in text."""
     if not len(index):
         return True
+    if isinstance(index, pd.RangeIndex):  # it may be too long to spell out
+        return index.min() in (0, 1) and (abs(index.step) if in_any_order else index.step) == 1
     if index.inferred_type == "string":
         for part in (index[:1], index):  # the first is nearly always enough to tell
             digits = part.str.replace(_COUNTER_PREFIX, "", regex=True)
@@ -93,11 +95,11 @@ def poor_match(wanted: pd.Index, names: pd.Index) -> str | None:
                 f"{found}, and {len(alike):,} more differ just by {cause}, as "
                 f"{lone[alike[0]]!r} and {twin!r} do"
             )
-    if not is_low:
+    if not is_low or (n_matched and n_shorter - n_matched < 3):  # too few to tell anything
         return None
     return (
-        f"{found}. Are {listing(lone, 3)} names of another kind than {listing(others, 3)}, such as "
-        "symbols for IDs"
+        f"{found}, so {listing(lone, 3)} may be names of another kind than {listing(others, 3)}, "
+        "such as symbols for IDs"
     )
 
 
@@ -109,13 +111,51 @@ def check_order(value: Any, names: Callable[[], pd.Index], what: str, kind: str)
     if not isinstance(value, pd.Series | pd.DataFrame) or not are_names(value.index):
         return
     own = names()
-    if len(own) != len(value) or own.equals(value.index) or not are_names(own):
+    if len(own) != len(value) or not are_names(own):
         return
-    labels, own = as_text(value.index), as_text(own)
-    moved = np.flatnonzero((labels != own) & labels.isin(own))
-    if len(moved):
+    if moved := _first_moved(value.index, own):
         warn(
             f"{what} is used by position, but it has the names of the store's {kind} in another "
-            f"order: {labels[moved[0]]!r} stands where the store has {own[moved[0]]!r}. Match them "
-            f"with `.reindex(store.{kind}.index)`, or to go by position, `.reset_index(drop=True)`."
+            f"order: {moved[0]!r} stands where the store has {moved[1]!r}. Match them with "
+            f"`.reindex(store.{kind}.index)`, or to go by position, `.reset_index(drop=True)`."
         )
+
+
+def check_name_columns(ours: pd.DataFrame, theirs: pd.DataFrame, what: str, kind: str) -> None:
+    """For two tables that were matched by position for want of an index of names: warn if a column
+    holds the names instead, in another order."""
+    if len(ours) != len(theirs) or (are_names(ours.index) and are_names(theirs.index)):
+        return
+    for label, one in _name_lists(ours):
+        for other_label, other in _name_lists(theirs):
+            if (label == other_label or None in (label, other_label)) and (
+                moved := _first_moved(one, other)
+            ):
+                column = other_label if label is None else label
+                warn(
+                    f"{what} are matched by position, since {kind}'s index has no names. But "
+                    f"{kind}[{column!r}] has, in another order: {moved[0]!r} meets {moved[1]!r}. "
+                    f"To match them by it, set `store.{kind} = store.{kind}.set_index({column!r})` "
+                    "on both."
+                )
+                return
+
+
+def _name_lists(table: pd.DataFrame) -> Iterator[tuple[Any, pd.Index]]:
+    """The index, under None, if it has names; or else the columns of text that seldom repeat."""
+    if are_names(table.index):
+        yield None, table.index
+        return
+    for label, column in table.items():
+        sample = pd.Index(np.asarray(column.iloc[:4096], object))
+        if sample.inferred_type == "string" and sample.nunique() > 0.9 * len(sample):
+            yield label, pd.Index(np.asarray(column, object))
+
+
+def _first_moved(labels: pd.Index, own: pd.Index) -> tuple[str, str] | None:
+    """The first of `labels` that `own` has elsewhere, and what `own` has in its place."""
+    if labels.equals(own):
+        return None
+    labels, own = as_text(labels), as_text(own)
+    moved = np.flatnonzero((labels != own) & labels.isin(own) & labels.notna())
+    return (labels[moved[0]], own[moved[0]]) if len(moved) else None

@@ -83,6 +83,7 @@ def column_sums(
 ) -> tuple[int, Tensor]:
     """The number of rows in all shards, and `[3, columns]`: the sums of ``y - center``, of its
     square and of ``y != 0``."""
+    matrix.require_columns(160, "Adding up each")
     real = accumulator_type(matrix.device)
     stored = torch.zeros(4, matrix.shape[1], dtype=real, device=matrix.device)
     for block in _blocks(matrix, rows):

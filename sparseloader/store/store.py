@@ -14,7 +14,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ..errors import NotPlainError, listing
+from ..errors import NotPlainError, listing, warn
 from ..kernels.csr import Csr
 from ..kernels.memory import Recycler
 from . import exports
@@ -24,6 +24,7 @@ from .devices import DeviceLike, format_bytes, resolve_device
 from .indexing import host_rows, is_labelled_mask, resolve_columns
 from .layouts.packed import Packed
 from .matrix import Matrix
+from .names import check_name_columns
 from .views import steps
 from .views.operators import Operators
 from .views.steps import Chain
@@ -247,7 +248,8 @@ class CSRStore(Operators):
 
     def materialize(self) -> Self:
         """A plain store of this view's values: float32, or float64 if the data is."""
-        return self._with(self._matrix.materialize(), chain=Chain())
+        is_cut = self._chain.is_cut or not self._matrix.form.is_identity
+        return self._with(self._matrix.materialize(), chain=Chain(is_cut=is_cut))
 
     # Lazy views
 
@@ -308,8 +310,20 @@ class CSRStore(Operators):
         """
         if not isinstance(other, CSRStore):
             raise TypeError(f"apply_to() takes a store from load(), not {type(other).__name__}")
+        if not self._chain.links:
+            warn(
+                "this store has no step to apply, so the other one keeps its values. A store "
+                "that was materialised or saved has none: call apply_to() on the view that it "
+                "was made from. Just to match columns, use select_columns(store.var.index)."
+            )
+        elif self._chain.is_cut and not other._chain.is_cut:
+            warn(
+                "only the steps after materialize() are applied. For the earlier ones, first call "
+                "apply_to() on the view that was materialised, and materialize() its result."
+            )
         for step in self._chain.plan_for(other.var.index, self.var.index):
             other = other._then(step)
+        check_name_columns(self.var, other.var, "the two stores' columns", "var")
         return other
 
     def _rows(self, rows: Any, argument: str) -> np.ndarray:

@@ -179,3 +179,46 @@ def test_several_labels_a_row():
         sl.SparseLoader(store, obs=["lists"])
     store.obs["y"] = store.obs["y"].astype("category")
     assert next(iter(sl.SparseLoader(store, obs=["y"])))["y"].tolist() == [0, 1, 0]
+
+
+@pytest.mark.parametrize("index", [range(30), ["NA"] * 30], ids=["counter", "placeholder"])
+def test_names_in_a_column_are_not_overruled_by_an_index_without_any(index):
+    def load(order):
+        var = pd.DataFrame({"symbol": GENES[order], "kind": "gene"}, index)
+        return sl.load(X[:, order], var=var)
+
+    ours, same, backwards = (load(np.arange(30)[::step]) for step in (1, 1, -1))
+    for use in (ours.scale().apply_to, sl.ops.pca(ours, 2).transform):
+        use(same)
+        with pytest.warns(UserWarning, match=r"set_index\('symbol'\)"):
+            use(backwards)
+    for store in (ours, backwards):
+        store.var = store.var.set_index("symbol")
+    assert torch.equal(ours.scale().apply_to(backwards)[:], ours.scale()[:])
+
+
+def test_barcodes_in_a_column_warn_of_a_wrong_pairing():
+    rna, protein = (sl.load(X[r], obs={"barcode": CELLS[r]}) for r in (slice(None), SHUFFLE))
+    with pytest.warns(UserWarning, match=r"set_index\('barcode'\)"):
+        sl.SparseLoader({"a": rna, "b": protein})
+    for store in (rna, protein):
+        store.obs = store.obs.set_index("barcode")
+    batch = next(iter(sl.SparseLoader({"a": rna, "b": protein})))
+    assert torch.equal(batch["a"], batch["b"])
+
+
+def test_steps_that_were_materialised_are_not_silently_left_out():
+    logged, other = named().log1p(), named()
+    with pytest.warns(UserWarning, match="no step to apply"):
+        assert torch.equal(logged.materialize().apply_to(other)[:], other[:])
+    scaled = logged.materialize().scale()
+    with pytest.warns(UserWarning, match="only the steps after"):
+        scaled.apply_to(other)
+    assert torch.equal(scaled.apply_to(logged.apply_to(other).materialize())[:], scaled[:])
+
+
+@pytest.mark.parametrize("view", [lambda s: s, lambda s: s.normalize_total(20)])
+def test_variable_genes_of_counts_that_were_never_logged_warn(view):
+    with pytest.warns(UserWarning, match="never logged"):
+        sl.ops.highly_variable(view(named()), 3)
+    sl.ops.highly_variable(named().normalize_total().log1p().materialize(), 3)

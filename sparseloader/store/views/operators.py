@@ -221,6 +221,8 @@ def _as_vector(value: Any, matrix: Matrix, invert: bool = False) -> tuple[bool, 
             f"an operand of shape {shape} doesn't broadcast over a store of shape {matrix.shape}: "
             f"give a scalar, one value a column ({n_columns},) or one a row ({n_rows}, 1)."
         )
+    if not per_row:
+        matrix.require_columns(80, "A view")
     vector = tensor.detach().to(device, accumulator_type(device)).reshape(-1)
     used = 1 / vector if invert else vector
     if not bool((vector.isfinite() & used.isfinite()).all()):

@@ -175,9 +175,11 @@ class Chain:
     """Steps, each with the names of the columns that it was given."""
 
     links: tuple[tuple[pd.Index, Step], ...] = ()
+    #: Whether earlier steps are part of the stored values by now, and so can't be repeated.
+    is_cut: bool = False
 
     def then(self, columns: pd.Index, step: Step) -> Chain:
-        return Chain((*self.links, (columns, step)))
+        return Chain((*self.links, (columns, step)), self.is_cut)
 
     def plan_for(self, theirs: pd.Index, final: pd.Index) -> list[Step]:
         """The steps that take a store with the columns `theirs` to this view's, `final`."""
