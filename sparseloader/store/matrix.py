@@ -148,7 +148,6 @@ class Matrix:
 
     def select_columns(self, columns: np.ndarray) -> Matrix:
         """The stored values of these columns are copied, and the form goes with them."""
-        self.require_columns(32, "A selection out")
         chosen = upload(columns, self.device)
         pieces = (self.backend.select_columns(block.csr, chosen) for block in self.blocks())
         layout = build_plain(pieces, len(columns), self.device)

@@ -238,6 +238,7 @@ class CSRStore(Operators):
             ``"name"`` or ``"number"``, to say what integers mean where the names are integers too.
             By default they are numbers.
         """
+        self._matrix.require_columns(32, "A selection out")
         numbers, names = resolve_columns(columns, self.var.index, missing, by)
         return self._then(steps.SelectColumns(numbers, names, missing))
 
