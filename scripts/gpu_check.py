@@ -20,6 +20,7 @@ import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TextIO
 from xml.etree import ElementTree
@@ -36,6 +37,11 @@ _SOUND = ("passed", "passed as far as time lasted", "skipped")
 _FAILURE = re.compile(r" (FAILED|ERROR) +\[ *\d+%\]|========= (Invalid|Error|Race)")
 #: Time may not last for all the tests, so those of batches and products go first.
 _FIRST_TESTS = ("kernels", "loader", "ops", "store")
+#: For a machine without `deflate`, which does what zlib does, only faster.
+_DEFLATE_BY_ZLIB = """
+from zlib import crc32, decompressobj, error as DeflateError
+def zlib_decompress(data, size): return decompressobj().decompress(data, size)
+"""
 HEADLINE = "headline: atlas at batch 1,024"
 #: The dense gather's speed over that of the fastest contender whose name starts like this.
 TARGETS = {"floor": 0.8, "zero, then scatter": 1.5, "scipy": 100}
@@ -146,13 +152,11 @@ def headline(bench: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def run_step(step: Step, limit: float, log: TextIO) -> dict[str, Any]:
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    # Whatever pytest plugins the machine has are kept out, since warnings are errors.
-    settings = {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    environment = {**os.environ, **settings, "COLUMNS": "120", **step.environment}
     start = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
-        result = Path(folder, "result")
+        if not find_spec("deflate"):
+            Path(folder, "deflate.py").write_text(_DEFLATE_BY_ZLIB)
+        result, environment = Path(folder, "result"), _environment(folder) | step.environment
         command = [word.replace(RESULT, str(result)) for word in step.command]
         try:
             status, code = _call(step, command, environment, limit, log)
@@ -165,6 +169,13 @@ def run_step(step: Step, limit: float, log: TextIO) -> dict[str, Any]:
     elif code in (0, _NO_TESTS_COLLECTED) and tests.get("passed") == 0:
         status = "skipped"
     return {"status": status, "exit_code": code, "seconds": time.monotonic() - start, **found}
+
+
+def _environment(modules: str) -> dict[str, str]:
+    path = os.pathsep.join(filter(None, [str(ROOT), modules, os.environ.get("PYTHONPATH")]))
+    # Whatever pytest plugins the machine has are kept out, since warnings are errors.
+    settings = {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    return {**os.environ, **settings, "COLUMNS": "120"}
 
 
 def _call(

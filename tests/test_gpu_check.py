@@ -15,9 +15,14 @@ HIDE = f"""
 from importlib.machinery import PathFinder
 
 find = PathFinder.find_spec
-PathFinder.find_spec = classmethod(
-    lambda _, name, *args, **kwargs: None if name in {ABSENT} else find(name, *args, **kwargs)
-)
+
+
+def find_unless_installed(_, name, *args, **kwargs):
+    spec = find(name, *args, **kwargs)
+    return None if name in {ABSENT} and spec and "-packages" in str(spec.origin) else spec
+
+
+PathFinder.find_spec = classmethod(find_unless_installed)
 """
 
 

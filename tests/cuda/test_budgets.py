@@ -5,11 +5,13 @@ counts decide whether a GPU is kept busy. Each budget is what its path needs tod
 """
 
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import wait
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pytest
+import torch
 
 import sparseloader as sl
 from sparseloader.kernels import cuda
@@ -120,3 +122,41 @@ def test_an_epoch_uploads_each_row_once(folder, tier, beside_the_rows):
         with measure() as cost:
             deque(sl.SparseLoader(store, BATCH, shuffle=True, device="cuda"), 0)
     assert store.nbytes <= cost.bytes("upload") <= store.nbytes + beside_the_rows
+
+
+class Operation(NamedTuple):
+    call: Callable
+    launches: int
+    operations: int
+    waits: int
+    #: At the peak, with the result. The whole matrix is one block here.
+    n_bytes: float
+    matrix: Any = X
+
+
+SPARSE = counts(ROWS, COLUMNS, density=0.02)
+CHOSEN, LABELS = np.arange(0, COLUMNS, 8), np.arange(ROWS) % 3
+OPERATIONS = {
+    "row_stats": Operation(lambda s, w: sl.ops.row_stats(s), 1, 15, 1, 113 * ROWS),
+    "column_stats": Operation(lambda s, w: sl.ops.column_stats(s), 1, 14, 1, 164 * COLUMNS),
+    "normalize_total": Operation(lambda s, w: s.normalize_total(1e4), 1, 15, 1, 49 * ROWS),
+    "to the median": Operation(lambda s, w: s.normalize_total(), 1, 15, 5, 49 * ROWS),
+    "select_columns": Operation(lambda s, w: s.select_columns(CHOSEN), 0, 41, 3, 52 * X.nnz),
+    "aggregate": Operation(lambda s, w: sl.ops.aggregate(s, LABELS), 1, 11, 0, 17 * X.nnz),
+    "store @ W": Operation(lambda s, w: s @ w, 1, 2, 0, (4 * COLUMNS + 128) * ROWS),
+    "sparse store @ W": Operation(lambda s, w: s @ w, 1, 8, 0, 19.5 * SPARSE.nnz, SPARSE),
+}
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_an_operation(name):
+    budget = OPERATIONS[name]
+    with simulated_gpu():
+        store = sl.load(budget.matrix, device="cuda")
+        weight = torch.ones(COLUMNS, 16, device="cuda")
+        with measure() as cost:
+            budget.call(store, weight)
+    assert cost.count("launch") == budget.launches, names(cost, "launch")
+    assert cost.count("operation") <= budget.operations, names(cost, "operation")
+    assert cost.count("wait") <= budget.waits, names(cost, "wait")
+    assert cost.peak_bytes <= budget.n_bytes

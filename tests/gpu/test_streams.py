@@ -1,4 +1,4 @@
-"""Streams, devices, waits and graphs: what only a real GPU can show."""
+"""Streams, devices, waits and graphs: on a real GPU, or on the simulation."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import sparseloader as sl
+from sparseloader.loader import batches as batch_path
 from tests.matrices import counts
 
 pytestmark = [
@@ -70,6 +71,31 @@ def test_a_loader_follows_a_change_of_stream():
             copies.append({key: value.clone() for key, value in next(iterator).items()})
     torch.cuda.synchronize()
     check_epoch(copies)
+
+
+@pytest.mark.parametrize("tier", TIERS)
+def test_uploads_run_ahead_of_a_busy_gpu_and_spoil_nothing(monkeypatch, tier):
+    """The host goes through many windows, and their memory, before the first batch is made."""
+    monkeypatch.setattr(batch_path, "_WINDOW_BATCHES", 2)
+    loader = sl.SparseLoader(sl.load(X, **TIERS[tier]), 16, shuffle=True, device="cuda")
+    list(loader)
+    keep_busy()
+    check_epoch(list(loader))
+
+
+@pytest.mark.parametrize("tier", TIERS)
+def test_a_graph_can_be_captured_between_any_two_batches(monkeypatch, tier):
+    monkeypatch.setattr(batch_path, "_WINDOW_BATCHES", 2)
+    loader = sl.SparseLoader(sl.load(X, **TIERS[tier]), 32, shuffle=True, device="cuda")
+    count, batches = torch.zeros(1, device="cuda").add_(0), []
+    for batch in loader:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            count.add_(1)
+        graph.replay()
+        batches.append(batch)
+    assert count.item() == len(loader)
+    check_epoch(batches)
 
 
 def test_pinned_rows_may_be_reused_at_once():

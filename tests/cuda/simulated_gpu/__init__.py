@@ -29,7 +29,7 @@ from torch import Tensor
 from torch._functorch import vmap
 
 from sparseloader import kernels
-from sparseloader.kernels import cuda
+from sparseloader.kernels import backend_for, cuda
 from tests.cuda.emulator import emulate
 
 from . import streams
@@ -45,7 +45,9 @@ _NOT_QUICK = (
     "tests/io/",  # reading files is the host's work
     "tests/folder/",
     "tests/ops/test_scanpy.py",  # large matrices, at which the emulator is slow
+    "tests/store/test_peak_memory.py",
     "test_random_chains",
+    ", packed-cuda",  # a fetched tier and the packed layout together; each runs alone
     "test_other_suites",  # benchmarks that gpu_check.py doesn't run
     "tests/ops/test_bench.py",
 )
@@ -64,7 +66,7 @@ def _only_real():
 @contextmanager
 def simulated_gpu():
     """Two GPUs, of which the first is current. Yields the emulator's list of launches."""
-    backend_for, run = kernels.backend_for, threading.Thread.run
+    run = threading.Thread.run
 
     def run_by_the_rules(thread):
         with Rules():
@@ -118,6 +120,8 @@ def simulated_gpu():
     with ExitStack() as stack:
         launches = stack.enter_context(emulate("forward", queue=streams.launch))
         stack.callback(streams.settle)
+        stack.callback(backend_for.cache_clear)
+        backend_for.cache_clear()
         for patch in (
             mock.patch.multiple(torch.cuda, **stand_ins),
             mock.patch.object(torch._C, "_cuda_getCurrentRawStream", raw_stream, create=True),
@@ -126,11 +130,8 @@ def simulated_gpu():
             mock.patch.object(subprocess, "check_output", check_output),
             mock.patch.object(ProcessPoolExecutor, "submit", submit),
             mock.patch.object(threading.Thread, "run", run_by_the_rules),
-            mock.patch.object(
-                kernels,
-                "backend_for",
-                lambda device: cuda if device.type == "cuda" else backend_for(device),
-            ),
+            mock.patch.object(kernels, "backend_for", backend_for),  # which `emulate` replaces
+            mock.patch.object(cuda, "problem", return_value=None),
             # These wrap tensors and call back into Python where the mode can't follow.
             mock.patch.object(torch.autograd, "gradcheck", _only_real()),
             mock.patch.object(torch, "compile", _only_real()),
