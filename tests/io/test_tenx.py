@@ -273,6 +273,16 @@ def test_lists_that_are_refused(content, cause, tmp_path):
         sl.load(tmp_path)
 
 
+def test_a_list_of_two_lines_is_judged_by_both(tmp_path):
+    write_square(tmp_path, "matrix.mtx", "genes.tsv", "barcodes.tsv", "metadata_json")
+    (tmp_path / "barcodes.tsv").write_text("s1,B0\ns1,B1")
+    (tmp_path / "genes.tsv").write_text("E0 X\nE1 Y")
+    with pytest.warns(UserWarning, match="one name with spaces"):
+        assert list(sl.load(tmp_path).obs.index) == ["s1,B0", "s1,B1"]
+    (tmp_path / "genes.tsv").write_text("E0\tX\nE1\tY")
+    assert list(sl.load(tmp_path).var["gene_symbols"]) == ["X", "Y"]
+
+
 def test_swapped_lists_are_refused(tmp_path):
     write_folder(tmp_path)
     (tmp_path / "features.tsv").rename(tmp_path / "barcodes.tsv")

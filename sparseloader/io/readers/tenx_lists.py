@@ -25,7 +25,7 @@ _TYPE = re.compile(
 )
 #: The words before a feature's type, the type, and the words after it.
 _SPACED_FEATURE = re.compile(rf"(.+?) ({_TYPE.pattern})(?: (.*))?", re.IGNORECASE)
-_POSITION = re.compile(r"chr\w+|X|Y|MT|[-+.\d]+")
+_POSITION = re.compile(r"chr\w+|[-+.\d]+")
 _GENE_ID = re.compile(r"(?:\w+_)?(?:ENS[A-Z]*\d+|FBgn\d+|WBGene\d+|AT\wG\d{5})(?:\.\d+)?")
 _BARCODE = re.compile(r"(?:\S*[_:.-])?[ACGT]{8,}(?:[_.-]\S*)?")
 _ID_TITLE = re.compile(r"(?i)(?:^|[ _.-]|gene|feature)ids?$")
@@ -107,7 +107,9 @@ def frames(
 def _fields(path: Path, lines: list[str], are_features: bool) -> list[list[str]]:
     """Split at tabs, or else at a mark that most lines have, unless it is part of the names."""
     data = [line for line in lines[:_SAMPLE] if not line.startswith("#")]
-    data = data[len(data) > 1 :]  # the first may be a header, with fewer fields
+    # The first may be a header, with fewer fields. A very short list can't spare a whole line.
+    if len(data) > 3 or (len(data) > 1 and not re.search("[\t,; ]", data[0])):
+        del data[0]
     bare = [re.sub(r'"[^"]*"', "_", line).strip(" ") for line in data]
     marks = [mark for mark in "\t,; " if 2 * sum(mark in line for line in bare) > len(bare)]
     mark = [*marks, "\t"][0]
