@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from inspect import signature
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
+from ..errors import listing
 from ..loader.arguments import named_stores
+from ..loader.callers import trainer_ranks
 from ..loader.loader import SparseLoader
 from ..loader.split import split as split_rows
 from ..store.indexing import host_rows
+from ..store.shard import process_group
 from ..store.store import CSRStore
 
 try:
@@ -71,6 +75,8 @@ class SparseDataModule(LightningDataModule):
             raise ValueError("split must be one to three fractions, or as many arrays of rows")
         if "rows" in options:
             raise TypeError("give the rows of each part in `split`, not in `rows`")
+        if unknown := options.keys() - signature(SparseLoader).parameters.keys():
+            raise TypeError(f"{type(self).__name__} doesn't take {listing(sorted(unknown))}")
         self._by_fractions = all(isinstance(part, Real) for part in split)
         if not self._by_fractions and (stratify is not None or groups is not None):
             raise ValueError("stratify and groups need fractions in `split`, not rows")
@@ -132,7 +138,12 @@ class SparseDataModule(LightningDataModule):
                 key: store.to(device) if store.device.type == device.type else store
                 for key, store in self._stores.items()
             }
-        return self._build(rows, options | overrides)
+        options |= overrides
+        is_shard = next(iter(self._stores.values()))._matrix.shard is not None
+        is_decided = is_shard or options.keys() & {"rank", "world_size"}
+        if self.trainer is not None and process_group() and not is_decided:
+            options["rank"], options["world_size"] = trainer_ranks(self.trainer) or (None, None)
+        return self._build(rows, options)
 
     def _build(self, rows: np.ndarray | None, options: dict[str, Any]) -> SparseLoader:
         return SparseLoader(self._stores, self.batch_size, rows=rows, **options)

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import anndata
 import numpy as np
 import pandas as pd
 import scipy.sparse as sp
+from torch import Tensor
 
+from ..errors import warn
 from ..loader.loader import SparseLoader
 from ..store.labels import names_on_all_ranks
+from ..store.matrix import Matrix
 from ..store.store import CSRStore
 
 try:
@@ -34,11 +37,11 @@ class SCVIDataModule(SparseDataModule):
     Parameters
     ----------
     store
-        Raw counts.
+        Raw counts. Other values get a warning.
     batch_size
         Rows in a batch, for each rank.
     batch_key, labels_key, size_factor_key, categorical_covariate_keys, continuous_covariate_keys
-        Columns of `obs`, as for `SCVI.setup_anndata`.
+        Columns of `obs`, as for `SCVI.setup_anndata`. Other models' arguments are refused.
     **options
         For `SparseDataModule`. `min_batch_size` defaults to 2, the least that batch norm takes.
 
@@ -74,6 +77,8 @@ class SCVIDataModule(SparseDataModule):
             raise ValueError(f"a store of shape {store.shape} has nothing to train on")
         if options.keys() & {"obs", "obsm", "categories"}:
             raise TypeError("name covariates as for SCVI.setup_anndata, such as with batch_key=")
+        if options.pop("layer", None) is not None:
+            raise TypeError("a store is one matrix: choose the layer with sl.load(..., layer=)")
         super().__init__(store, batch_size, **{"min_batch_size": min(2, batch_size), **options})
         categorical = list(categorical_covariate_keys or ())
         continuous = list(continuous_covariate_keys or ())
@@ -88,6 +93,12 @@ class SCVIDataModule(SparseDataModule):
             categorical_covariate_keys=categorical or None,
             continuous_covariate_keys=continuous or None,
         )
+        if (value := _first_non_count(store._matrix)) is not None:
+            warn(
+                f"SCVI models raw counts, and this store has values such as {value:.4g}. Pass the "
+                "store from before it was normalised or scaled; a file may keep its counts in a "
+                "layer, which sl.load(..., layer=) reads."
+            )
 
     def inference_dataloader(self, rows: Any = None) -> SparseLoader:
         """Every row, or `rows`, in order and on this rank alone."""
@@ -154,8 +165,26 @@ class _NoCounts(sp.csr_matrix):
         raise RuntimeError(
             "this AnnData holds no counts: they are in the store. Pass datamodule= to train(), and "
             "dataloader=datamodule.inference_dataloader() to other methods. For one that takes no "
-            "dataloader, pass adata=store.take(rows).to_anndata()."
+            "dataloader, and with transform_batch, gene_list or indices, which scvi-tools then "
+            "ignores, pass adata=store.take(rows).to_anndata()."
         )
+
+
+def _first_non_count(matrix: Matrix) -> float | None:
+    """A value that is negative or not whole, if there is one."""
+    if matrix.form.is_identity and not matrix.layout.value_type.is_signed:
+        return None
+
+    def values() -> Iterator[Tensor]:
+        if matrix.fill is not None:
+            yield matrix.fill
+        for block in matrix.blocks():
+            yield matrix.values(block, matrix.value_type)
+
+    for some in values():
+        if len(others := some[(some < 0) | (some % 1 != 0)]):
+            return float(others[0])
+    return None
 
 
 def _annotations(store: CSRStore, labels: list[str]) -> anndata.AnnData:

@@ -6,11 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from copy import copy, deepcopy
 from functools import cached_property, partial
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
+from ..errors import warn
 from ..store.arguments import whole_number
 from ..store.devices import DeviceLike, resolve_device
 from ..store.store import CSRStore
@@ -23,6 +25,7 @@ from .arguments import (
     require_room,
 )
 from .batches import Batch, Batches
+from .callers import Caller, find_caller
 from .labels import Names, encode_annotations, keyed
 from .plan import Batching, Cursor, Remaining
 from .ranks import Ranks, share_epochs
@@ -72,9 +75,10 @@ class SparseLoader(IterableDataset[Batch]):
     block_size
         Shuffle runs of this many neighbouring rows, which a disk reads faster.
     rank, world_size
-        By default those of `torch.distributed`. Every row goes to one rank, and all ranks make
-        equally many steps. ``world_size=1`` gives this process every row. A shard is never
-        split again: its rows are spread over a number of steps that all ranks share.
+        By default those of `torch.distributed`, or of the Lightning Trainer that reads the
+        loader. Every row goes to one rank, and all ranks make equally many steps.
+        ``world_size=1`` gives this process every row. A shard is never split again: its rows are
+        spread over a number of steps that all ranks share.
 
     Attributes
     ----------
@@ -164,10 +168,15 @@ class SparseLoader(IterableDataset[Batch]):
         #: In a worker, a loaded state that its next pass takes up.
         self._worker_resume: Place | None = None
         self._worker_passes = 0
+        #: In a spawned worker, the caller that started it.
+        self._spawned_by: Caller | None = None
+        #: Whether the caller has taken batches of the latest pass that the user hasn't had.
+        self._read_ahead = False
+        self._warned = False
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch, on each rank."""
-        return self._share.n_steps
+        return self._share.n_steps(self._caller())
 
     @property
     def sampler(self) -> SparseLoader:
@@ -177,18 +186,29 @@ class SparseLoader(IterableDataset[Batch]):
     def set_epoch(self, epoch: int) -> None:
         """Make every pass this epoch, until one completes. Ranks should call it each epoch."""
         epoch = whole_number("epoch", epoch, 0)
+        caller = self._caller()
         with self._schedule.edit() as schedule:
+            if caller.is_accelerate_pass:
+                # It counts its own passes from 0, whatever epoch the user has set or loaded.
+                upcoming = schedule.upcoming.epoch
+                epoch = upcoming if schedule.pinned else max(epoch, upcoming)
             schedule.set_epoch(epoch)
-        self._progress = None
+        self._progress, self._read_ahead = None, False
+        self._warn_of(caller)  # here, since its workers' warnings don't reach the user's filters
 
     def state_dict(self) -> dict[str, Any]:
         """A small JSON-able dict of where the loader is, the same on every rank."""
+        if self._read_ahead and not self._caller().is_accelerate_pass:
+            warn(
+                "a DataLoader that Accelerate has prepared reads ahead, so this state is past rows "
+                "that you haven't had. Iterate the SparseLoader as it is, without prepare()."
+            )
         return state.write(self._place(), self._fingerprint)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass continue from a `state_dict`; shards aside, under any world size."""
         place = state.read(state_dict, self._fingerprint, self._share.length)
-        self._progress = None
+        self._progress, self._read_ahead = None, False
         if get_worker_info() is not None:
             self._worker_resume = place
             return
@@ -196,8 +216,15 @@ class SparseLoader(IterableDataset[Batch]):
             schedule.resume(*place)
 
     def __iter__(self) -> Iterator[Batch]:
-        worker = get_worker_info()
-        return self._own_pass() if worker is None else self._worker_pass(worker)
+        worker, caller = get_worker_info(), self._caller()
+        if worker is not None:
+            return self._worker_pass(worker, caller)
+        self._warn_of(caller)
+        return self._own_pass(caller)
+
+    def __getstate__(self) -> dict[str, Any]:
+        caller = self._caller() if get_spawning_popen() is not None else None
+        return vars(self) | {"_spawned_by": caller if caller and caller.is_dataloader else None}
 
     def __copy__(self) -> SparseLoader:
         """A loader over the same data, with epochs of its own."""
@@ -205,6 +232,20 @@ class SparseLoader(IterableDataset[Batch]):
         vars(twin).update(vars(self), _schedule=deepcopy(self._schedule))
         twin._progress = copy(self._progress)
         return twin
+
+    def _caller(self) -> Caller:
+        """The framework that is calling, unless it would lose rows."""
+        caller = self._spawned_by or find_caller(self)
+        if caller.accelerate_processes > 1 or caller.model_parallel:
+            self._share.check(caller)
+        return caller
+
+    def _warn_of(self, caller: Caller) -> None:
+        problem = self._share.check(caller) if caller.accelerate_processes > 1 else None
+        problem = caller.warning or problem
+        if problem and not self._warned:
+            self._warned = True
+            warn(problem)
 
     def _place(self) -> Place:
         progress = self._progress.place if isinstance(self._progress, Cursor) else self._progress
@@ -220,14 +261,16 @@ class SparseLoader(IterableDataset[Batch]):
                 return Place(schedule.epoch - 1, schedule.length)
             return progress or Place(schedule.epoch, schedule.start)
 
-    def _own_pass(self) -> Iterator[Batch]:
+    def _own_pass(self, caller: Caller) -> Iterator[Batch]:
         with self._schedule.edit() as schedule:
-            planned = self._share.plan_from(schedule.next_start)  # if it fails, no epoch is used up
+            # Planned first, so that no epoch is used up if that fails.
+            planned = self._share.plan_from(schedule.upcoming.position, caller)
             this = schedule.begin()
-        self._progress = Place(this.epoch, this.start)
-        yield from self._run(this, planned, None)
+        self._progress, self._read_ahead = Place(this.epoch, this.start), caller.is_accelerate_pass
+        yield from self._run(this, planned, None, caller)
+        self._read_ahead = False
 
-    def _worker_pass(self, worker: Any) -> Iterator[Batch]:
+    def _worker_pass(self, worker: Any, caller: Caller) -> Iterator[Batch]:
         """Workers take the steps in turn. They prefetch at once, so the pass is fixed here."""
         if not self._batches.on_host:
             raise RuntimeError(
@@ -237,24 +280,31 @@ class SparseLoader(IterableDataset[Batch]):
         resumed, self._worker_resume = self._worker_resume, None
         # Persistent workers keep their seed, and one may be a whole pass ahead of another.
         self._worker_passes += 1
-        token, n_steps = f"{worker.seed - worker.id}/{self._worker_passes}", len(self)
+        token, discarded = (
+            f"{worker.seed - worker.id}/{self._worker_passes}",
+            caller.discards_workers,
+        )
         with self._schedule.edit() as schedule:
-            group = schedule.join(token, worker.id, worker.num_workers, n_steps, resumed)
-        if resumed is None and group.this is not None:
-            self._progress = Place(group.this.epoch, group.this.start)
-            return self._run(group.this, self._share.plan_from(group.this.start), worker)
+            group = schedule.join(token, worker.id, worker.num_workers, resumed, discarded)
+        if group.serial == worker.id == 0:  # one worker, in one pass
+            self._warn_of(caller)
+        if resumed is None and (this := group.this):
+            self._progress = Place(this.epoch, this.start)
+            return self._run(this, self._share.plan_from(this.start, caller), worker, caller)
         self._progress = resumed
-        return self._resumed_worker_pass(group.serial, worker)
+        return iter(()) if discarded else self._resumed_worker_pass(group.serial, worker, caller)
 
-    def _resumed_worker_pass(self, group: int, worker: Any) -> Iterator[Batch]:
+    def _resumed_worker_pass(self, group: int, worker: Any, caller: Caller) -> Iterator[Batch]:
         # StatefulDataLoader asks for no batch until every worker has its state.
         with self._schedule.edit() as schedule:
             this = schedule.pass_of(group)
         if this is None:
             raise RuntimeError("workers take a state only through torchdata's StatefulDataLoader")
-        yield from self._run(this, self._share.plan_from(this.start), worker)
+        yield from self._run(this, self._share.plan_from(this.start, caller), worker, caller)
 
-    def _run(self, this: Pass, remaining: Remaining, worker: Any) -> Iterator[Batch]:
+    def _run(
+        self, this: Pass, remaining: Remaining, worker: Any, caller: Caller
+    ) -> Iterator[Batch]:
         share, steps, last = self._share, remaining.steps, remaining.steps.stop - 1
 
         def complete() -> None:
@@ -270,8 +320,9 @@ class SparseLoader(IterableDataset[Batch]):
                 (worker.id - this.first_worker) % worker.num_workers :: worker.num_workers
             ]
         cursor = Cursor(this.epoch, remaining.plan, share.length)
-        rows_of = partial(remaining.rows, epoch=this.epoch)
-        batches = self._batches.of(rows_of, steps, self._seed, this.epoch, worker is not None)
+        epoch = 0 if caller.overfits else this.epoch
+        rows_of = partial(remaining.rows, epoch=epoch)
+        batches = self._batches.of(rows_of, steps, self._seed, epoch, worker is not None)
         with closing(batches):
             # The cursor moves, and the epoch completes, before a batch is handed out: a training
             # loop may stop after the last one without asking for more.

@@ -11,28 +11,35 @@ from typing import Any
 from ..store.matrix import Matrix
 from ..store.shard import Shard, process_group
 from . import state
+from .callers import Caller
 from .plan import Batching, Plan, Remaining, ShardPlan
 from .samplers import Order, Sampler
+
+_WITHOUT_PREPARE = (
+    "A SparseLoader splits its rows among the ranks itself. Iterate it as it is, without "
+    "world_size=1 and with no DataLoader to prepare(). For Hugging Face's Trainer, override "
+    "get_train_dataloader() to return the loader, and evaluate in a loop of your own."
+)
 
 
 @dataclass(frozen=True)
 class Ranks:
-    """The loader's `rank` and `world_size` arguments, completed from `torch.distributed`."""
+    """The loader's `rank` and `world_size` arguments, completed from its caller's."""
 
     rank: int | None
     world_size: int | None
-    #: The process group's rank and size when this was sent to a worker, which has no group.
+    #: The process group's rank and size when this was sent to a process that has no group.
     inherited: tuple[int, int] | None = None
 
-    def resolve(self) -> tuple[int, int]:
+    def resolve(self, caller: Caller) -> tuple[int, int]:
         """Asked anew each time, since a loader may be built before the group is."""
-        group = process_group() or self.inherited or (0, 1)
+        group = caller.ranks or self.inherited or (0, 1)
         world_size = group[1] if self.world_size is None else self.world_size
         rank = self.rank
         if rank is None:
             if world_size not in (1, group[1]):
                 raise ValueError(
-                    f"world_size is {world_size} and torch.distributed has {group[1]} "
+                    f"world_size is {world_size} and this job shares its data among {group[1]} "
                     "rank(s), so pass rank= as well"
                 )
             rank = 0 if world_size == 1 else group[0]
@@ -57,18 +64,33 @@ class Replicated:
     ranks: Ranks
     #: The units of an epoch, over all ranks.
     length: int
+    #: Whether "all the rows" are those of one shard, which this rank goes through alone.
+    is_shard: bool
 
-    @property
-    def n_steps(self) -> int:
-        return Plan.of(self.length, 0, self.batching, self.ranks.resolve()[1]).n_steps
+    def n_steps(self, caller: Caller) -> int:
+        return Plan.of(self.length, 0, self.batching, self.ranks.resolve(caller)[1]).n_steps
 
-    def plan_from(self, position: int) -> Remaining:
+    def check(self, caller: Caller) -> str | None:
+        """Raise if the caller would lose rows. Return a warning if it would repeat some."""
+        if caller.accelerate_processes == 1:
+            return None
+        if self.is_shard or self.ranks.resolve(caller)[1] > 1 or not caller.accelerate_keeps_rows:
+            raise _split_again(caller)
+        plan = Plan.of(self.length, 0, self.batching, 1)
+        if plan.tail_steps > 1:
+            raise _split_again(caller)
+        step = caller.accelerate_processes * (caller.batch_size or 1)
+        if plan.tail_steps or plan.n_steps % step:
+            return f"Accelerate may repeat rows to fill each epoch's last step. {_WITHOUT_PREPARE}"
+        return None
+
+    def plan_from(self, position: int, caller: Caller) -> Remaining:
         """This process's steps from `position` on.
 
         They follow the whole epoch's plan if that has a step there, so that the same batches come
         after a checkpoint, and otherwise a new plan of what is left.
         """
-        rank, world_size = self.ranks.resolve()
+        rank, world_size = self.ranks.resolve(caller)
         with suppress(ValueError):  # what is left may have a plan where the whole has none
             plan = Plan.of(self.length, 0, self.batching, world_size)
             step = plan.step_at(position)
@@ -112,18 +134,37 @@ class Sharded:
     def length(self) -> int:
         return sum(self.plan.counts)
 
-    @property
-    def n_steps(self) -> int:
+    def n_steps(self, caller: Caller) -> int:
         return self.plan.n_steps
 
-    def plan_from(self, position: int) -> Remaining:
-        step = self.n_steps if position == self.length else self.plan.step_at(position)
+    def check(self, caller: Caller) -> None:
+        """Raise if the caller would lose rows, or give different ones to the parts of one model."""
+        n_shards = len(self.plan.counts)
+        if caller.accelerate_processes > 1:
+            raise _split_again(caller)
+        if caller.model_parallel and caller.ranks != (self.rank, n_shards):
+            raise ValueError(
+                f"this store is shard {self.rank} of {n_shards}, but ranks that hold parts of one "
+                "model need the same rows. Load it without shard=, and with mmap=True if it is "
+                "too large."
+            )
+
+    def plan_from(self, position: int, caller: Caller) -> Remaining:
+        n_steps = self.plan.n_steps
+        step = n_steps if position == self.length else self.plan.step_at(position)
         if step is None:
             raise ValueError(f"this loader state is damaged: no step starts at row {position:,}")
-        return Remaining(self.plan, range(step, self.n_steps), self.rank, self.sampler)
+        return Remaining(self.plan, range(step, n_steps), self.rank, self.sampler)
 
     def fingerprint(self, matrix: Matrix) -> str:
         return self.digest
+
+
+def _split_again(caller: Caller) -> RuntimeError:
+    return RuntimeError(
+        f"Accelerate would split this loader's batches among {caller.accelerate_processes} "
+        f"processes, and rows would be lost. {_WITHOUT_PREPARE}"
+    )
 
 
 def share_epochs(
@@ -131,11 +172,12 @@ def share_epochs(
 ) -> Replicated | Sharded:
     if shard is None or (ranks.world_size == 1 and not ranks.rank):
         if ranks.rank is not None and ranks.world_size is not None:
-            ranks.resolve()
+            ranks.resolve(Caller())
         if ranks.world_size is not None:  # raise now if no plan exists, not at the first batch
             Plan.of(order.length, 0, batching, ranks.world_size)
         sampler = order.sampler()
-        return Replicated(order, sampler, batching, ranks, len(sampler))
+        is_shard = shard is not None and shard.world_size > 1
+        return Replicated(order, sampler, batching, ranks, len(sampler), is_shard)
     if ranks.rank not in (None, shard.rank) or ranks.world_size not in (None, shard.world_size):
         raise ValueError(
             f"this store is shard {shard.rank} of {shard.world_size}, and is never split again. "

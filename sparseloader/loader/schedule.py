@@ -18,8 +18,6 @@ from filelock import FileLock
 from torch.utils.data import get_worker_info
 
 _REMEMBERED_GROUPS = 8
-_PREFETCH = 2  # batches that a DataLoader asks of each worker in advance, by default
-_NEVER = -1  # the revision of a pass whose end doesn't move the schedule
 
 
 class Place(NamedTuple):
@@ -35,7 +33,7 @@ class Pass(NamedTuple):
     #: Tells a pass that completes whether `set_epoch` or a loaded state has overtaken it.
     revision: int
     #: The DataLoader worker that makes the first batch.
-    first_worker: int = 0
+    first_worker: int
 
 
 @dataclass
@@ -82,18 +80,17 @@ class Schedule:
             self._move(epoch, position, pinned=self.pinned and self.epoch == epoch)
 
     @property
-    def next_start(self) -> int:
+    def upcoming(self) -> Place:
         """Where the next pass starts. Unless pinned, an epoch's end is the next one's start."""
-        return 0 if self.start == self.length and not self.pinned else self.start
+        if 0 < self.start == self.length and not self.pinned:
+            return Place(self.epoch + 1, 0)
+        return Place(self.epoch, self.start)
 
-    def begin(self) -> Pass:
-        self.workers = None
-        if self.pinned:
-            return Pass(self.epoch, self.start, self.revision)
-        start = self.next_start
-        epoch = self.epoch + (start != self.start)
-        self._move(epoch + 1, 0, pinned=False)
-        return Pass(epoch, start, self.revision)
+    def begin(self, first_worker: int = 0) -> Pass:
+        place, self.workers = self.upcoming, None
+        if not self.pinned:
+            self._move(place.epoch + 1, 0, pinned=False)
+        return Pass(*place, self.revision, first_worker)
 
     def complete(self, done: Pass) -> None:
         if done.revision == self.revision:
@@ -102,41 +99,34 @@ class Schedule:
             self.workers = "complete" if by_workers else None
 
     def join(
-        self, token: str, worker: int, n_workers: int, n_steps: int, resumed: Place | None
+        self, token: str, worker: int, n_workers: int, resumed: Place | None, discarded: bool
     ) -> WorkerGroup:
         """Add a worker to those that share `token`. The first of them begins their pass; or, if
         they were given states, the last, since only all the states together say where it starts.
+
+        Workers that will be `discarded` only bring their states, and leave the pass to the next.
         """
         group = next((c for c in reversed(self.groups) if c.token == token), None)
         if group is None or worker in group.joined:
             group = WorkerGroup(self.groups[-1].serial + 1 if self.groups else 0, token)
             self.groups = [*self.groups[-_REMEMBERED_GROUPS:], group]
         group.joined.append(worker)
-        if resumed is not None:
-            group.resumed.append([*resumed, worker])
-            if len(group.joined) == n_workers:
-                group.this, self.workers = self._begin_resumed(group, n_workers, n_steps), "open"
-        elif group.this is None:
-            group.this, self.workers = self.begin(), "open"
+        if resumed is None:
+            if group.this is None:
+                group.this, self.workers = self.begin(), "open"
+            return group
+        group.resumed.append([*resumed, worker])
+        if len(group.joined) == n_workers:
+            # A worker's state is the place after its own latest batch. So the furthest is the
+            # loader's, and the DataLoader turns next to the worker after that one.
+            epoch, position, last_worker = max(group.resumed)
+            self.resume(epoch, position)
+            if not discarded:
+                group.this, self.workers = self.begin((last_worker + 1) % n_workers), "open"
         return group
 
     def pass_of(self, serial: int) -> Pass | None:
         return next((group.this for group in self.groups if group.serial == serial), None)
-
-    def _begin_resumed(self, group: WorkerGroup, n_workers: int, n_steps: int) -> Pass:
-        # A worker's state is the place after its own latest batch. So the furthest is the
-        # loader's, and the DataLoader turns next to the worker after that one.
-        epoch, position, last_worker = max(group.resumed)
-        self.resume(epoch, position)
-        finished = position == self.length
-        if finished and not self.pinned:
-            self.set_epoch(epoch + 1)
-        this = self.begin()._replace(first_worker=(last_worker + 1) % n_workers)
-        # If its loop had ended too, StatefulDataLoader discards these workers and starts others,
-        # which must find the same pass: it stays pinned, and mustn't complete by prefetching alone.
-        if finished and (this.start or n_steps <= _PREFETCH * n_workers):
-            return this._replace(revision=_NEVER)
-        return this
 
     def _move(self, epoch: int, start: int, pinned: bool) -> None:
         self.epoch, self.start, self.pinned, self.workers = epoch, start, pinned, None

@@ -2,12 +2,17 @@
 
 import torch
 import torch.distributed as dist
+from lightning.fabric import Fabric
+from lightning.fabric.strategies import ModelParallelStrategy as FabricParallel
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader
 
+import sparseloader as sl
 from sparseloader.integrations.lightning import SparseDataModule
-from tests.loader.stores import labelled, shard_of
+from tests.loader.stores import labelled, rows_of, shard_of
 from tests.torchrun import report
 
 
@@ -32,6 +37,9 @@ class Recorder(LightningModule):
     def predict_step(self, batch):
         return batch["index"]
 
+    def configure_model(self):
+        """A model-parallel strategy insists on this. Which rows come doesn't depend on it."""
+
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.01, momentum=0.9)
 
@@ -39,6 +47,10 @@ class Recorder(LightningModule):
 def data(store, batch_size=20, **options):
     options = {"split": (0.8, 0.2), "obs": ["kind", "number"], **options}
     return SparseDataModule(store, batch_size, **options)
+
+
+def bare(store, **options):
+    return sl.SparseLoader(store, 20, **{"shuffle": True, "obs": ["kind", "number"], **options})
 
 
 def trainer(**options):
@@ -59,6 +71,14 @@ def saver(folder, **when):
     return [ModelCheckpoint(folder, save_top_k=-1, **name, **when)]
 
 
+def model_parallel(source, data=1, tensor=2):
+    strategy = ModelParallelStrategy(data_parallel_size=data, tensor_parallel_size=tensor)
+    try:
+        return fit(source, strategy=strategy, devices=2)
+    except ValueError as error:
+        return str(error)
+
+
 def main():
     store, _ = labelled()
     ddp, result = {"strategy": "ddp", "devices": 2}, {}
@@ -68,6 +88,24 @@ def main():
     }.items():
         first = fit(data(source, 10), callbacks=saver(name, every_n_train_steps=7), **ddp)
         result[name] = {"first": first, "resumed": fit(data(source, 10), f"{name}/7.ckpt", **ddp)}
+    result["tensor"] = {
+        "module": model_parallel(data(store)),
+        "bare": model_parallel(bare(store)),
+        "workers": model_parallel(DataLoader(bare(store), None, num_workers=1)),
+        "shard": model_parallel(data(shard_of(store, dist.get_rank(), 2))),
+        "data": model_parallel(bare(store), data=2, tensor=1),
+    }
+    result["one device"] = [fit(source) for source in (data(store), bare(store))]
+    result["overfit"] = fit(data(store), overfit_batches=2, **ddp)
+    fabric = Fabric(accelerator="cpu", **ddp)
+    fabric.launch()
+    through_fabric = fabric.setup_dataloaders(DataLoader(bare(store), batch_size=None))
+    result["fabric"] = [rows_of(through_fabric) for _ in range(2)]
+    fabric = Fabric(accelerator="cpu", devices=2, strategy=FabricParallel(None, 1, 2))
+    fabric.launch()
+    ranks = fabric.strategy.distributed_sampler_kwargs
+    shared = bare(store, rank=ranks["rank"], world_size=ranks["num_replicas"])
+    result["fabric, tensor"] = rows_of(shared)
     report(result)
 
 

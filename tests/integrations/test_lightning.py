@@ -8,7 +8,7 @@ from tests.torchrun import torchrun
 pytest.importorskip("lightning")
 
 from tests.integrations import lightning_job
-from tests.integrations.lightning_job import Recorder, data, fit, saver, trainer
+from tests.integrations.lightning_job import Recorder, bare, data, fit, saver, trainer
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:GPU available but not used"),
@@ -108,6 +108,7 @@ def test_given_rows_and_options_for_training_only(store):
         ({"split": 0.1}, ValueError, "one to three"),
         ({"split": ([0], [1]), "groups": "kind"}, ValueError, "fractions"),
         ({"rows": [0]}, TypeError, "`split`"),
+        ({"num_workers": 2}, TypeError, "doesn't take 'num_workers'"),
     ],
 )
 def test_bad_arguments(store, options, error, message):
@@ -115,8 +116,22 @@ def test_bad_arguments(store, options, error, message):
         data(store, **options)
 
 
-def test_two_ranks_train_and_resume_mid_epoch(tmp_path):
-    reports = torchrun(lightning_job.__file__, folder=tmp_path)
+@pytest.mark.filterwarnings(
+    "ignore:You requested to overfit", "ignore:You defined a `validation_step` but have no"
+)
+@pytest.mark.parametrize("options", [{}, {"balance": "kind"}], ids=["shuffled", "balanced"])
+@pytest.mark.parametrize("source", [data, bare])
+def test_overfit_batches_are_the_same_each_epoch(store, source, options):
+    first = fit(source(store, **options))["trained"][:2]
+    assert fit(source(store, **options), overfit_batches=2)["trained"] == first * 3
+
+
+@pytest.fixture(scope="module")
+def reports(tmp_path_factory):
+    return torchrun(lightning_job.__file__, folder=tmp_path_factory.mktemp("job"))
+
+
+def test_two_ranks_train_and_resume_mid_epoch(reports):
     for kind in ("whole", "shard"):
         first = [report[kind]["first"] for report in reports]
         assert [len(rank["trained"]) for rank in first] == [15, 15]
@@ -128,3 +143,29 @@ def test_two_ranks_train_and_resume_mid_epoch(tmp_path):
             resumed = report[kind]["resumed"]
             assert resumed["trained"] == whole["trained"][7:]
             assert resumed["weights"] == first[0]["weights"]
+
+
+@pytest.mark.filterwarnings("ignore:You defined a `validation_step` but have no")
+def test_two_ranks_of_one_model_get_the_rows_of_one_process(reports, store):
+    module, loader = fit(data(store)), fit(bare(store))
+    for report in reports:
+        tensor = report["tensor"]
+        assert tensor["module"] == report["one device"][0] == module
+        assert tensor["bare"] == tensor["workers"] == report["one device"][1] == loader
+        assert "Load it without shard=" in tensor["shard"]
+    assert flat(*(report["tensor"]["data"]["trained"][:3] for report in reports)) == list(
+        range(103)
+    )
+
+
+def test_two_ranks_overfit_rows_of_their_own(reports):
+    trained = [report["overfit"]["trained"] for report in reports]
+    assert all(rank == rank[:2] * 3 for rank in trained)
+    assert len(set(flat(*trained))) == 80
+
+
+def test_two_ranks_under_fabric(reports, store):
+    for rank, report in enumerate(reports):
+        loader = bare(store, rank=rank, world_size=2)
+        assert report["fabric"] == [rows_of(loader), rows_of(loader)]
+        assert report["fabric, tensor"] == rows_of(bare(store))

@@ -74,6 +74,16 @@ def test_train_save_load_and_get_latents(store, tmp_path, covariates):
     on_anndata = scvi.model.SCVI.load(tmp_path / "model", adata=store.to_anndata())
     np.testing.assert_allclose(on_anndata.get_latent_representation(), latents, atol=1e-4)
 
+    # The manual's call: with the same noise, a cell's own donor changes nothing and another does.
+    def expression(**options):
+        torch.manual_seed(0)
+        return model.get_normalized_expression(store.take(first).to_anndata(), **options)
+
+    first = np.flatnonzero(store.obs["donor"] == "d1")
+    own, moved = (expression(transform_batch=d, gene_list=["3", "7"]) for d in ("d1", "d2"))
+    np.testing.assert_allclose(own, expression()[["3", "7"]], rtol=1e-5)
+    assert not np.allclose(own, moved, rtol=1e-3)
+
     # By itself, a store without the first donor would give the others different codes.
     rows = np.flatnonzero(store.obs["donor"] != "d1")
     other = SCVIDataModule(store.take(rows), batch_key="donor")
@@ -97,3 +107,37 @@ def test_batches_have_the_shapes_that_scvi_expects(store):
 def test_an_unknown_column_is_named(store):
     with pytest.raises(KeyError, match="'donor'"):
         SCVIDataModule(store, batch_key="patient")
+
+
+@pytest.mark.parametrize("name", ["protein_expression_obsm_key", "unlabeled_category", "layer"])
+def test_arguments_that_it_cannot_honour_are_refused_at_once(store, name):
+    with pytest.raises(TypeError, match=name):
+        SCVIDataModule(store, **{name: "p"})
+
+
+def one_value(store, value):
+    matrix = store.to_scipy()
+    matrix.data[-1] = value
+    return sl.load(matrix, device=store.device)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda store: store.log1p(),
+        lambda store: store.normalize_total(1e4).materialize(),
+        lambda store: store.scale(),
+        lambda store: store.binarize() - 1,  # only its zeros aren't counts
+        lambda store: one_value(store, 0.5),
+        lambda store: one_value(store, -1),
+    ],
+)
+def test_values_that_are_not_counts_get_one_warning(store, change):
+    with pytest.warns(UserWarning, match="raw counts") as caught:
+        next(iter(SCVIDataModule(change(store)).train_dataloader()))
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_whole_numbers_get_no_warning(store):
+    for counts in (store * 2, one_value(store, 0.5).take(range(50)), one_value(store, 70_000)):
+        assert SCVIDataModule(counts, layer=None).n_vars == 60

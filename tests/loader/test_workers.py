@@ -105,6 +105,51 @@ def test_a_loader_off_the_host_needs_no_workers(device):
         list(wrap(loader, 1, persistent_workers=True))
 
 
+@pytest.mark.parametrize(("workers", "context"), [(0, None), (1, "fork")])
+def test_a_dataloader_with_a_batch_size_is_warned_of(workers, context):
+    # Here a warning is an error, which is how one in a worker gets back to this process.
+    with pytest.raises(UserWarning, match=r"batch_size=1 takes each .* batch_size=None"):
+        list(DataLoader(make(), num_workers=workers, multiprocessing_context=context))
+
+
+def test_the_warning_comes_once_and_the_batches_still_come():
+    stacked = DataLoader(make(drop_last=True), 5)
+    with pytest.warns(UserWarning, match="batch_size=5") as caught:
+        shapes = [batch["index"].shape for _ in range(2) for batch in stacked]
+    assert (len(caught), shapes) == (1, [(5, 10)] * 4)
+
+
+class Rows(IterableDataset):
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        return (row for batch in self.loader for row in batch["index"])
+
+
+def test_a_batch_size_that_is_meant_gets_no_warning():
+    assert rows_of(DataLoader(make(), collate_fn=lambda one: one[0])) == rows_of(make())
+    assert [rows.tolist() for rows in DataLoader(Rows(make()), 10)] == rows_of(make())
+
+
+def test_spawned_workers_know_that_they_will_be_discarded():
+    kind = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+    options = {"kind": kind, "persistent_workers": True, "prefetch_factor": 16}
+    saved, resumed = wrap(make(), 1, **options), wrap(make(), 1, context="spawn", **options)
+    list(saved)
+    resumed.load_state_dict(saved.state_dict())
+    assert epochs_of(resumed, 2) == epochs_of(make())[1:3]
+
+
+def test_resuming_out_of_order_is_warned_of():
+    kind = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+    saved, resumed = (wrap(make(), 2, kind, in_order=False) for _ in range(2))
+    next(iter(saved))
+    resumed.load_state_dict(saved.state_dict())
+    with pytest.raises(UserWarning, match="in_order=False"):
+        list(resumed)
+
+
 class TestStatefulDataLoader:
     @pytest.fixture(
         params=[(0, False), (2, False), (3, True)], ids=["direct", "workers", "persistent"]
@@ -113,9 +158,15 @@ class TestStatefulDataLoader:
         module = pytest.importorskip("torchdata.stateful_dataloader")
         workers, persistent = request.param
 
-        def build(state=None, **options):
-            kind = module.StatefulDataLoader
-            outer = wrap(make(**options), workers, kind, persistent_workers=persistent)
+        def build(state=None, prefetch=2, snapshots=1, **options):
+            outer = wrap(
+                make(**options),
+                workers,
+                module.StatefulDataLoader,
+                persistent_workers=persistent,
+                prefetch_factor=prefetch if workers else None,
+                snapshot_every_n_steps=snapshots,
+            )
             if state is not None:
                 outer.load_state_dict(copy.deepcopy(state))
             return outer
@@ -159,11 +210,19 @@ class TestStatefulDataLoader:
         assert self.take(outer) == epochs[2]
 
     @pytest.mark.parametrize("beyond", [0, 1], ids=["at the last batch", "after the end"])
-    def test_an_epoch_no_longer_than_the_prefetch(self, stateful, beyond):
-        epochs, outer = epochs_of(make(60)), stateful(batch_size=60)
+    @pytest.mark.parametrize(("batch_size", "prefetch"), [(60, 2), (9, 8)])
+    def test_an_epoch_no_longer_than_the_prefetch(self, stateful, beyond, batch_size, prefetch):
+        options = {"batch_size": batch_size, "prefetch": prefetch}
+        epochs, outer = epochs_of(make(batch_size)), stateful(**options)
         for epoch in range(3):
-            assert self.take(outer, 2 + beyond) == epochs[epoch]
-            outer = stateful(outer.state_dict(), batch_size=60)
+            assert self.take(outer, len(epochs[0]) + beyond) == epochs[epoch]
+            outer = stateful(outer.state_dict(), **options)
+        assert epochs_of(outer, 2) == epochs_of(make(batch_size), 5)[3:]
+
+    def test_saved_after_the_end_between_snapshots(self, stateful):
+        epochs, outer = epochs_of(make()), stateful(snapshots=4)
+        self.take(outer)
+        assert epochs_of(stateful(outer.state_dict(), snapshots=4), 2) == epochs[1:3]
 
     def test_resumed_at_the_end_and_again_before_every_worker_had_a_turn(self, stateful):
         epochs, outer = epochs_of(make()), stateful()
