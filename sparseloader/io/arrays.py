@@ -16,6 +16,7 @@ from ..prefetch import map_ahead
 from ..store.layouts.canonical import canonical, checked_indptr, index_dtype
 from ..store.layouts.value_types import check_value_type
 from .sorting import Entries, sorted_blocks, spans
+from .source import require_claim
 
 #: Anything with `shape` and `dtype` whose slices are numpy arrays, and can be taken on any thread.
 Array = Any
@@ -127,6 +128,7 @@ class Dense:
         height = chunk_rows * max(1, BLOCK_NNZ // (chunk_rows * width))
         band_bytes, tops = height * width * self.data.dtype.itemsize, range(0, n_rows, height)
         if band_bytes <= BAND_BYTES or chunk_rows == 1:
+            require_claim(2 * band_bytes, f"it claims rows of {width:,} values")
             bands = map_ahead(
                 lambda top: self._band(top, height), tops, 2 * band_bytes + 24 * BLOCK_NNZ
             )
@@ -170,7 +172,10 @@ Stored = Compressed | Coordinates | Dense
 
 
 def _chunks(array: Array) -> tuple[int, ...]:
-    return getattr(array, "chunks", None) or (1, 1)
+    try:
+        return getattr(array, "chunks", None) or (1, 1)
+    except NotImplementedError:  # zarr's rectilinear chunks
+        return tuple(max(sizes, default=1) for sizes in array.read_chunk_sizes)
 
 
 def _check_lengths(**arrays: Array) -> None:

@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..errors import FormatError
+from ..errors import FormatError, warn
+from ..folder.reading import Folder
 from ..folder.replacing import staged
+from ..folder.rows import DiskArray, OnDisk
+from ..folder.tables import TableReader
 from ..folder.writing import Progress, write_folder
 from ..kernels.csr import accumulator_type
 from ..store.store import CSRStore
-from .opening import Options, as_folder, as_path, is_packed, open_source, paths_of
-from .source import Source
+from .opening import Options, as_folder, as_path, is_packed, is_path, open_source, paths_of
+from .source import Source, require_columns
 
 _SAMPLE = 256
+_OTHER_SUFFIXES = (
+    ".h5ad", ".h5mu", ".h5", ".hdf5", ".h5seurat", ".loom", ".zarr", ".npz", ".npy", ".mtx", ".csv",
+    ".tsv", ".txt", ".parquet", ".svm", ".svmlight", ".libsvm", ".rds", ".pt", ".pth", ".pkl",
+    ".safetensors", ".gz", ".bz2", ".xz", ".zip", ".tar",
+)  # fmt: skip
 
 
 def convert(
@@ -40,6 +49,7 @@ def convert(
         The folder to make.
     overwrite
         Replace `out` if it is a store folder. An input or any other folder is never replaced.
+        A store that still reads from `out` may replace it only if nothing of it is lost.
     packed
         Write the packed layout. By default a store or its folder keeps its own layout, and any
         other source is plain.
@@ -74,9 +84,68 @@ def write_store(
 ) -> Path:
     if packed is None:
         packed = is_packed(source, as_folder(source, options))
-    with staged(out, overwrite, paths_of(source)) as (folder, scratch):
-        write_folder(open_source(source, options, scratch), folder, bool(packed), progress)
+    inputs = [*paths_of(source), *_inputs_in_use(source, options, out)]
+    with staged(out, overwrite, inputs) as (folder, scratch):
+        if out.suffix.lower() in _OTHER_SUFFIXES:
+            warn(
+                f"{out} will be a store folder, which only sparseloader opens, and not a "
+                f"{out.suffix} file. Call it {out.with_suffix('.store').name!r}, or for another "
+                "format go through load(...).to_anndata(), as in .to_anndata().write_h5ad(path)."
+            )
+        opened = open_source(source, options, scratch)
+        if packed:
+            require_columns(opened)
+        write_folder(opened, folder, bool(packed), progress)
     return out
+
+
+def _inputs_in_use(source: Any, options: Options, out: Path) -> list[Path]:
+    """The paths that a source in memory still reads, and of which writing `out` would lose some."""
+    if isinstance(source, list | tuple):
+        return [path for item in source if isinstance(item, CSRStore) for path in _folders(item)]
+    if not isinstance(source, CSRStore):
+        name = getattr(source, "filename", None)  # a backed AnnData, or numpy's memmap
+        return [as_path(name)] if is_path(name) else []
+    try:
+        old = Folder.open(out)
+    except (FormatError, OSError):  # no store, so `staged` can tell whether it is in the way
+        return _folders(source)
+    shard = source._matrix.shard
+    is_own_share = shard is not None and shard.digest == old.digest
+    is_read = any(path.exists() and path.samefile(out) for path in _folders(source))
+    if (is_own_share or is_read) and _loses_some(source, options, old):
+        return [out]
+    return [] if is_read else _folders(source)
+
+
+def _folders(store: CSRStore) -> list[Path]:
+    """The store folders from which a store has yet to read its rows, `obsm` or annotations."""
+    layout = store._matrix.layout
+    found = [layout.path] if isinstance(layout, OnDisk) else []
+    found += [a._file.path.parent for a in store._obsm.values() if isinstance(a, DiskArray)]
+    for read in (store._obs._source, store._var._source):
+        while isinstance(read, partial):  # some rows of it
+            read = read.args[0]
+        if isinstance(read, TableReader):
+            found.append(read.values.path.parent)
+    return found
+
+
+def _loses_some(store: CSRStore, options: Options, old: Folder) -> bool:
+    """Whether `store`, written with `options`, lacks something of the folder that it is from."""
+    if options.columns is not None or np.less(store.shape, old.shape).any():
+        return True
+    chosen = options.request().obsm
+    kept = {
+        "obs": store._obs.names if options.obs is None else list(options.obs),
+        "var": store._var.names if options.var is None else list(options.var),
+        "obsm": list(store._obsm if chosen is None else chosen),
+    }
+    if store._matrix.layout.on_disk:
+        had = {"obsm": old.obsm_files, **{kind: table.names for kind, table in old.tables.items()}}
+        is_dropped = any(name not in kept[kind] for kind in kept for name in had[kind])
+        return is_dropped or not store._matrix.form.is_identity
+    return any(isinstance(a, DiskArray) and n not in kept["obsm"] for n, a in store._obsm.items())
 
 
 def compare_sampled_rows(store: CSRStore, source: Source) -> int:

@@ -1,29 +1,34 @@
-"""Many sources as one: columns and categories aligned by name, and types promoted without loss."""
+"""Many sources as one: their annotations matched by name, and types promoted without loss."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ..errors import FormatError, argument, listing
+from ..errors import FormatError, argument, listing, warn
 from ..store.annotations import Table, nullable_type
-from ..store.indexing import columns_by_name
-from .source import Source, with_columns
+from ..store.names import are_names, reordering
+from .aligning import aligned, named_alike
+from .readers.obsm import check_exact
+from .source import Source
 
 SOURCE_COLUMN = "source_file"
+_EARLIER_COLUMN = f"{SOURCE_COLUMN}_before"
+_WHOLE_NUMBER = re.compile(r"(-?(?:0|[1-9][0-9]{0,30}))(?:\.0)?")
 
 
-def joined(sources: Sequence[Source], join: str | None) -> Source:
+def joined(sources: Sequence[Source], join: str | None, obsm_is_chosen: bool) -> Source:
     """The rows of all `sources`, in order."""
-    originals = [source.var.frame for source in sources]
-    if not all(var.index.equals(originals[0].index) for var in originals):
-        names = _common_names(sources, join)
-        sources = [_aligned(source, names) for source in sources]
+    originals = named_alike(sources)
+    sources = aligned(originals, join)
     stored = [source.stored for source in sources if source.stored is not None]
+    var = _merged_var([source.var.frame for source in originals], sources[0].var.frame.index)
     return Source(
         name=sources[0].name
         if len(sources) == 1
@@ -32,55 +37,9 @@ def joined(sources: Sequence[Source], join: str | None) -> Source:
         blocks=lambda: chain.from_iterable(source.blocks() for source in sources),
         stored=sum(stored) if len(stored) == len(sources) else None,
         obs=Table("obs", _stacked_obs(sources)),
-        var=Table("var", _merged_var(originals, sources[0].var.frame.index)),
-        obsm=_stacked_obsm(sources),
+        var=Table("var", var),
+        obsm=_stacked_obsm(sources, obsm_is_chosen),
     )
-
-
-def _common_names(sources: Sequence[Source], join: str | None) -> pd.Index:
-    first = sources[0]
-    names = first.var.frame.index
-    for source in sources[1:]:
-        theirs = source.var.frame.index
-        if pd.api.types.is_integer_dtype(names) != pd.api.types.is_integer_dtype(theirs):
-            raise FormatError(
-                f"its columns can't be aligned with those of {first.name}, "
-                "since one has names for them and the other has none",
-                source=source.name,
-            )
-        shared, new = names.isin(theirs), theirs[~theirs.isin(names)]
-        if join is None and (len(new) or not shared.all()):
-            raise FormatError(
-                f"its columns differ from those of {first.name}. It lacks "
-                f"{listing(names[~shared], 4)} and adds {listing(new, 4)}. "
-                f"Say {argument('join', 'inner')} to keep the columns that all files have, or "
-                f"{argument('join', 'outer')} to keep every one.",
-                source=source.name,
-            )
-        names = names.append(new) if join == "outer" and len(new) else names
-        names = names[shared] if join == "inner" else names
-    if not len(names):
-        raise FormatError(
-            "no column name is in all of the files. One may name genes by ID and "
-            "another by symbol.",
-            source=first.name,
-        )
-    return names
-
-
-def _aligned(source: Source, names: pd.Index) -> Source:
-    try:
-        numbers = columns_by_name(names, source.var.frame.index, "zero")
-    except ValueError:
-        index = source.var.frame.index
-        repeated = index[index.duplicated() & index.isin(names)].unique()
-        raise FormatError(
-            f"its columns can't be aligned by name, since these names are "
-            f"ambiguous, each held by several: {listing(repeated)}. Make them unique, or leave "
-            f"them out with {argument('columns')}.",
-            source=source.name,
-        ) from None
-    return with_columns(source, numbers, names)
 
 
 def _merged_var(frames: list[pd.DataFrame], names: pd.Index) -> pd.DataFrame:
@@ -111,19 +70,31 @@ def _stacked_obs(sources: Sequence[Source]) -> pd.DataFrame:
         )
         for label in dict.fromkeys(chain.from_iterable(frame.columns for frame in frames))
     }
-    if SOURCE_COLUMN in columns:  # from an earlier join
-        label = f"{SOURCE_COLUMN}_before"
-        while label in columns:
-            label += "_"
-        columns[label] = columns.pop(SOURCE_COLUMN)
     codes, names = pd.Index([source.name for source in sources]).factorize()
-    columns[SOURCE_COLUMN] = pd.Series(pd.Categorical.from_codes(np.repeat(codes, lengths), names))
+    paths = pd.Series(pd.Categorical.from_codes(np.repeat(codes, lengths), names))
+    if SOURCE_COLUMN in columns:  # from an earlier join, so it knows better where a row is from
+        earlier = columns.pop(SOURCE_COLUMN).reset_index(drop=True)
+        label = _EARLIER_COLUMN
+        while label in columns and not _repeats(columns[label], earlier):
+            label += "_"
+        columns[label] = earlier
+        codes, names = (
+            earlier.astype(object).where(earlier.notna(), paths.astype(object)).factorize()
+        )
+        paths = pd.Series(pd.Categorical.from_codes(codes, names))
+    columns[SOURCE_COLUMN] = paths
     indexes = [frame.index for frame in frames if len(frame)] or [frames[0].index]
     if all(isinstance(index, pd.RangeIndex) for index in indexes):
         return _frame(columns, pd.RangeIndex(sum(lengths)))
     if not all(map(pd.api.types.is_integer_dtype, indexes)):
         indexes = [i.astype(str) if isinstance(i, pd.RangeIndex) else i for i in indexes]
     return _frame(columns, indexes[0].append(indexes[1:]))
+
+
+def _repeats(column: pd.Series, other: pd.Series) -> bool:
+    """Whether `column` holds nothing that `other` doesn't."""
+    given = column.notna().to_numpy()
+    return column[given].astype(object).tolist() == other[given].astype(object).tolist()
 
 
 def _column(frame: pd.DataFrame, label: Any) -> pd.Series:
@@ -140,6 +111,7 @@ def _frame(columns: dict[Any, pd.Series], index: pd.Index) -> pd.DataFrame:
 
 def _stacked(columns: Sequence[pd.Series | None], lengths: Sequence[int]) -> pd.Series:
     """Columns end to end. None stands for one that a file lacks, and gives missing values."""
+    columns = _spelled_alike(columns)
     # A column of nothing but missing values has whatever type its writer fell back on.
     given = [None if c is None or not c.notna().any() else c for c in columns]
     typed = [
@@ -159,6 +131,73 @@ def _stacked(columns: Sequence[pd.Series | None], lengths: Sequence[int]) -> pd.
         if is_given.all()
         else _with_gaps(values, np.where(is_given, np.cumsum(is_given) - 1, -1))
     )
+
+
+def _spelled_alike(columns: Sequence[pd.Series | None]) -> Sequence[pd.Series | None]:
+    """Columns in which 1, 1.0 and "1", or True and "TRUE", have become one label: the text."""
+    given = {at: c for at, c in enumerate(columns) if c is not None and c.notna().any()}
+    firsts = [column.iloc[column.notna().argmax()] for column in given.values()]
+    is_text = [isinstance(first, str) for first in firsts]
+    if len(given) < 2 or not any(is_text):
+        return columns
+    is_mixed = any(pd.api.types.infer_dtype(_values(c)) != "string" for c in given.values())
+    if not is_mixed and all(_meaning(first, False) is None for first in firsts):
+        return columns  # such as barcodes, which would take long to go through
+    try:
+        labelled = {at: _labelled(column) for at, column in given.items()}
+    except TypeError:  # lists, which are no labels
+        return columns
+    labels = {at: list(some.categories.to_numpy()) for at, some in labelled.items()}
+    spellings: dict[Any, str] = {}
+    distinct = set()  # meanings that one file spells in two ways, and so holds to be different
+    for some in labels.values():
+        own: dict[Any, str] = {}
+        for label in (label for label in some if isinstance(label, str)):
+            if (meaning := _meaning(label, is_mixed)) is not None:
+                if own.setdefault(meaning, label) != label:
+                    distinct.add(meaning)
+                spellings.setdefault(meaning, label)
+    if not spellings:
+        return columns
+
+    def spelled(label: Any) -> Any:
+        meaning = _meaning(label, is_mixed)
+        if meaning is None or (meaning in distinct and isinstance(label, str)):
+            return label
+        return str(meaning) if meaning in distinct else spellings.get(meaning, str(meaning))
+
+    changed = list(columns)
+    for at, column in given.items():
+        if (new := [*map(spelled, labels[at])]) != labels[at]:
+            codes, names = pd.Index(new, tupleize_cols=False).factorize()
+            codes = np.append(codes, -1)[labelled[at].codes]
+            values = pd.Series(pd.Categorical.from_codes(codes, names, labelled[at].ordered))
+            changed[at] = values if _is_categorical(column) else values.astype(names.dtype)
+    if any(c.dtype.kind == "f" and (c.dropna() % 1 != 0).any() for c in given.values()):
+        with suppress(TypeError, ValueError):  # measurements stay numbers, if all the text is one
+            return [None if c is None else c.astype(object).astype(float) for c in changed]
+    return changed
+
+
+def _values(column: pd.Series) -> Any:
+    return column.cat.categories if _is_categorical(column) else column
+
+
+def _meaning(label: Any, any_number: bool) -> int | float | None:
+    """The number or truth value that a label is or spells. "01" does only with `any_number`."""
+    if isinstance(label, bool | np.bool_):
+        return bool(label)
+    if not isinstance(label, str | int | float | np.integer | np.floating):
+        return None
+    text = str(label).strip()  # the shortest digits, so that float32's 0.1 is 0.1
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    if whole := _WHOLE_NUMBER.fullmatch(text):
+        return int(whole[1])
+    if any_number and "_" not in text:
+        with suppress(ValueError):
+            return None if np.isnan(number := float(text)) else number
+    return None
 
 
 def _is_categorical(column: pd.Series) -> bool:
@@ -228,16 +267,44 @@ def _with_gaps(values: pd.Series, places: np.ndarray) -> pd.Series:
     return values.astype(nullable_type(values.dtype)).reset_index(drop=True).reindex(places)
 
 
-def _stacked_obsm(sources: Sequence[Source]) -> dict[str, np.ndarray]:
+def _stacked_obsm(sources: Sequence[Source], is_chosen: bool) -> dict[str, np.ndarray]:
+    """The arrays that all sources have. One that was asked for by name is never left out."""
     stacked = {}
-    for name, first in sources[0].obsm.items():
-        if all(name in source.obsm for source in sources):
-            for source in sources:
-                if source.obsm[name].shape[1:] != first.shape[1:]:
-                    raise FormatError(
-                        f"obsm[{name!r}] has shape {source.obsm[name].shape}, "
-                        f"and in {sources[0].name} it has {first.shape}",
-                        source=source.name,
-                    )
-            stacked[name] = np.concatenate([source.obsm[name] for source in sources])
+    for name in dict.fromkeys(chain.from_iterable(source.obsm for source in sources)):
+        try:
+            arrays = _matched_arrays(sources, name)
+        except FormatError as error:
+            if is_chosen:
+                raise
+            warn(f"{error}, so it is left out. {argument('obsm')} names the arrays to keep.")
+            continue
+        stacked[name] = np.concatenate(arrays)
+        check_exact(name, arrays, stacked[name].dtype)
     return stacked
+
+
+def _matched_arrays(sources: Sequence[Source], name: str) -> list[np.ndarray]:
+    """Each source's array. Those that were data frames get the columns' order of the first."""
+    first = next(source for source in sources if name in source.obsm)
+    frames = (source.obsm_columns[name] for source in sources if name in source.obsm_columns)
+    labels = next(filter(are_names, frames), None)
+    arrays = []
+    for source in sources:
+        if name not in source.obsm:
+            problem = f"it has no numeric obsm[{name!r}], which {first.name} has"
+            raise FormatError(problem, source=source.name)
+        array, shape = source.obsm[name], first.obsm[name].shape
+        if array.shape[1:] != shape[1:]:
+            problem = f"obsm[{name!r}] has shape {array.shape}, and in {first.name} it has {shape}"
+            raise FormatError(problem, source=source.name)
+        own = source.obsm_columns.get(name)
+        if labels is not None and own is not None and are_names(own) and not own.equals(labels):
+            if (order := reordering(labels, own)) is None:
+                warn(
+                    f"{source.name}: obsm[{name!r}] is joined by position, though its columns are "
+                    f"{listing(own, 4)} and another file's are {listing(labels, 4)}"
+                )
+            else:
+                array = array[:, order]
+        arrays.append(array)
+    return arrays

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from ..errors import CapacityError
+from ..errors import CapacityError, naming
 from ..folder.reading import Folder
+from ..folder.rows import OnDisk
 from ..store.devices import DeviceLike, resolve_device
 from ..store.layouts.interface import Layout
 from ..store.layouts.packing import pack
@@ -18,7 +19,7 @@ from ..store.store import CSRStore
 from . import fitting
 from .opening import Options, as_folder, is_packed, open_source
 from .readers.store_folder import as_source, load_tier
-from .source import Source
+from .source import Source, choose_obsm, require_columns
 
 
 def load(
@@ -47,9 +48,10 @@ def load(
     Parameters
     ----------
     source
-        A file, a store folder, a list of files, an AnnData, a scipy or cupyx sparse matrix, a
-        numpy array or a 2-D torch tensor of any layout. It is never modified, and the store
-        shares no memory with it. A file's format is told from its content.
+        A file, a store folder, a list of those or of stores, an AnnData, a scipy or cupyx sparse
+        matrix, a numpy array, a 2-D torch tensor of any layout, or a store. It is never modified.
+        A file's format is told from its content. A shard stays a shard, and a store on disk stays
+        there if only its annotations are to change. Otherwise the matrix is copied.
     device
         By default the current CUDA device if there is one, else the CPU.
     matrix
@@ -65,7 +67,8 @@ def load(
         Frames or dicts of annotations, `[rows]` and `[columns]`, in place of the source's own.
     obsm
         Names of per-row arrays to carry along, or a dict of arrays `[rows, ...]`. By default a
-        store or its folder keeps all that it has, and any other source none.
+        store or its folder keeps all that it has, and any other source only those of a store that
+        it is joined with.
     modality
         Which modality of an h5mu file.
     genome, feature_types
@@ -102,8 +105,11 @@ def load(
     for name in ("source", "device", "packed", "mmap", "shard"):
         del given[name]
     options = Options.of(given)
+    is_sharded = shard is not None and shard is not False
+    if not is_sharded and _stays_on_disk(source, options, device, packed, bool(mmap)):
+        return _annotated(source, options)
     folder = as_folder(source, options)
-    if mmap or (shard is not None and shard is not False):
+    if mmap or is_sharded:
         return _load_tier(folder, options, device, bool(mmap), shard, packed)
     target = resolve_device(device)
     packed = is_packed(source, folder) if packed is None else bool(packed)
@@ -117,11 +123,38 @@ def load(
     except CapacityError as error:  # its own advice knows less
         error.advice = fitting.advice(opened.shape, opened.stored, value_type, target, packed)
         raise
-    return CSRStore(Matrix(layout), opened.obs, opened.var, opened.obsm)
+    if not isinstance(source, CSRStore):
+        return CSRStore(Matrix(layout), opened.obs, opened.var, opened.obsm)
+    copy = Matrix(layout, shard=source._matrix.shard)
+    return CSRStore(copy, opened.obs, opened.var, opened.obsm)
+
+
+def _stays_on_disk(
+    source: Any, options: Options, device: DeviceLike, packed: bool | None, mmap: bool
+) -> bool:
+    """Whether `source` is a store on disk, of which only the annotations are to change."""
+    if not isinstance(source, CSRStore) or not isinstance(source._matrix.layout, OnDisk):
+        return False
+    layout = source._matrix.layout
+    return (
+        (mmap or any(given is not None for given in (options.obs, options.var, options.obsm)))
+        and (options.matrix == "X" and options.columns is None and not options.for_readers)
+        and (packed is None or bool(packed) == layout.is_packed)
+        and (device is None or resolve_device(device) == layout.loader_device)
+    )
+
+
+def _annotated(store: CSRStore, options: Options) -> CSRStore:
+    with naming("the CSRStore"):
+        obsm = choose_obsm(options.request().obsm, store._obsm)
+    tables = store._obs.copy(), store._var.copy()
+    new = options.annotate(Source("the CSRStore", store.shape, lambda: iter(()), 0, *tables, obsm))
+    return store._with(store._matrix, obs=new.obs, var=new.var, obsm=new.obsm)
 
 
 def _build(source: Source, packed: bool, device: torch.device) -> Layout:
     if packed:
+        require_columns(source)
         return pack(source.blocks, source.shape[1], device)
     return stream_plain(source.blocks, source.shape, source.stored, device)
 

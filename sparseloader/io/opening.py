@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import pandas as pd
 
-from ..errors import argument, listing
+from ..errors import listing
 from ..folder.reading import Folder
-from ..store.annotations import Table
-from ..store.indexing import resolve_columns
 from ..store.layouts.packed import Packed
+from ..store.names import are_names
 from ..store.store import CSRStore
 from . import formats
+from .aligning import given_names, selected
 from .joining import joined
-from .readers import checked_names, memory
-from .source import Request, Source, require_rows, with_columns
+from .readers import Reader, checked_names, memory
+from .source import Request, Source, require_rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,21 +57,21 @@ class Options:
             raise ValueError(f"missing must be 'error' or 'zero', not {self.missing!r}")
 
     def request(self, scratch: Path | None = None) -> Request:
-        are_names = self.obsm is not None and not isinstance(self.obsm, Mapping)
-        return Request(
-            self.matrix, checked_names("obsm", self.obsm) if are_names else None, scratch
-        )
+        by_name = self.obsm is not None and not isinstance(self.obsm, Mapping)
+        return Request(self.matrix, checked_names("obsm", self.obsm) if by_name else None, scratch)
 
     def annotate(self, source: Source) -> Source:
         """The source with the annotations that were given in place of its own."""
         n_rows, n_columns = source.shape
-        given = memory.per_row_arrays(self.obsm, n_rows) if isinstance(self.obsm, Mapping) else {}
-        return replace(
-            source,
-            obs=source.obs if self.obs is None else Table.of("obs", self.obs, n_rows),
-            var=source.var if self.var is None else Table.of("var", self.var, n_columns),
-            obsm={**source.obsm, **given},
-        )
+        obs = source.obs if self.obs is None else source.obs.replaced_by(self.obs, n_rows)
+        var = source.var if self.var is None else source.var.replaced_by(self.var, n_columns)
+        given = self.obsm if isinstance(self.obsm, Mapping) else {}
+        obsm = {**source.obsm, **memory.per_row_arrays(given, n_rows)}
+        for name, array in given.items():
+            if isinstance(array, pd.DataFrame | pd.Series):
+                named = obs if self.obs is not None and are_names(obs.index) else source.obs
+                named.check_order(array, f"obsm[{name!r}]")
+        return replace(source, obs=obs, var=var, obsm=obsm)
 
 
 def is_path(source: Any) -> bool:
@@ -93,12 +93,12 @@ def paths_of(source: Any) -> list[Path]:
     if not source:
         raise ValueError("the list of files is empty")
     for item in source:
-        if not is_path(item):
+        if not is_path(item) and not isinstance(item, CSRStore):
             raise TypeError(
-                f"a list must hold paths, not {type(item).__name__} objects. "
+                f"a list must hold paths or stores, not {type(item).__name__} objects. "
                 "For nested lists of numbers, use numpy.array()."
             )
-    return [as_path(item) for item in source]
+    return [as_path(item) for item in source if is_path(item)]
 
 
 def as_folder(source: Any, options: Options) -> Folder | None:
@@ -119,43 +119,40 @@ def is_packed(source: Any, folder: Folder | None) -> bool:
 
 
 def open_source(source: Any, options: Options, scratch: Path | None = None) -> Source:
-    request, paths = options.request(scratch), paths_of(source)
-    columns = options.columns
-    found = [formats.identify(path, scratch) for path in paths]
+    request, columns = options.request(scratch), options.columns
+    found = [formats.identify(path, scratch) for path in paths_of(source)]
     if not found:
         formats.refuse_options([*options.for_readers], f"the {type(source).__name__}")
-        opened = memory.read(source, request)
-    elif is_path(source):
+    if isinstance(source, list | tuple):
+        sources = _open_list(source, found, request, options)
+        require_rows(*sources)
+        if options.join is None and options.var is None and given_names(columns):
+            # The names say how to align the files, whatever other columns they have.
+            sources, columns = [selected(s, columns, options.missing) for s in sources], None
+        opened = joined(sources, options.join, request.obsm is not None)
+    elif found:
         opened = formats.read_files(found, request, options.for_readers)[0]
     else:
-        sources = formats.read_files(found, request, options.for_readers)
-        require_rows(*sources)
-        if options.join is None and options.var is None and _are_names(columns):
-            # The names say how to align the files, whatever other columns they have.
-            sources, columns = [_selected(s, columns, options.missing) for s in sources], None
-        opened = joined(sources, options.join)
+        opened = memory.read(source, request)
     require_rows(opened)
     opened = options.annotate(opened)
-    return opened if columns is None else _selected(opened, columns, options.missing)
+    return opened if columns is None else selected(opened, columns, options.missing)
 
 
-def _selected(source: Source, columns: Any, missing: str) -> Source:
-    """The source with the columns that a user gave by name, number or mask."""
-    names = source.var.frame.index
-    try:
-        chosen = resolve_columns(columns, names, missing)
-    except KeyError:
-        absent = [n for n in ([columns] if isinstance(columns, str) else columns) if n not in names]
-        raise KeyError(
-            f"{source.name}: no columns named {listing(absent)}. Available: {listing(names)}. "
-            f"{argument('missing', 'zero')} puts empty columns in their place."
-        ) from None
-    except (IndexError, ValueError) as error:
-        raise type(error)(f"{source.name}: {error}") from None
-    return with_columns(source, *chosen)
-
-
-def _are_names(columns: Any) -> bool:
-    return isinstance(columns, str) or (
-        np.iterable(columns) and any(isinstance(name, str) for name in columns)
-    )
+def _open_list(
+    items: Sequence[Any], found: list[tuple[Reader, Path]], request: Request, options: Options
+) -> list[Source]:
+    """A source for each store, and for each path that `formats.identify` found."""
+    stores = {
+        at: replace(memory.read(item, request), name=f"store {at}")
+        for at, item in enumerate(items)
+        if not is_path(item)
+    }
+    if request.obsm is None:
+        kept = [name for store in stores.values() for name in store.obsm]
+        kept += [n for r, path in found if r is formats.STORE for n in r.parts(path)[0].obsm]
+        request = replace(request, shared_obsm=tuple(dict.fromkeys(kept)))
+    files = iter(formats.read_files(found, request, options.for_readers) if found else ())
+    sources = [stores[at] if at in stores else next(files) for at in range(len(items))]
+    given = options.obsm if isinstance(options.obsm, Mapping) else ()
+    return [replace(s, obsm={k: v for k, v in s.obsm.items() if k not in given}) for s in sources]

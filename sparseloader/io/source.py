@@ -22,7 +22,7 @@ from ..store.devices import require
 
 # These say something about the machine, and nothing about the file's content.
 _SYSTEM_ERRORS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EMFILE, errno.ENOMEM}
-_BYTES_A_ROW = 24
+_BYTES_A_ROW, _BYTES_A_COLUMN = 24, 32
 
 
 class ChoiceError(FormatError, KeyError):
@@ -43,6 +43,8 @@ class Request:
     obsm: tuple[str, ...] | None = None
     #: Where entries that don't come in row order are sorted; by default the temporary folder.
     scratch: Path | None = None
+    #: `obsm` arrays that a joined store has, and which are read too if they are there and usable.
+    shared_obsm: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +61,8 @@ class Source:
     obs: Table
     var: Table
     obsm: Mapping[str, np.ndarray] = field(default_factory=dict)
+    #: The column names of those `obsm` arrays that were data frames.
+    obsm_columns: Mapping[str, pd.Index] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -120,6 +124,14 @@ def require_rows(*sources: Source) -> None:
     require(_BYTES_A_ROW * n_rows, torch.device("cpu"), what, "Use a machine with more memory.")
 
 
+def require_columns(*sources: Source) -> None:
+    """Refuse more columns than the host can index, before a step that has a number for each."""
+    for source in sources:
+        with naming(source.name):
+            n_columns = source.shape[1]
+            require_claim(_BYTES_A_COLUMN * n_columns, f"it claims {n_columns:,} columns")
+
+
 def choose(what: str, wanted: Any, available: Iterable[Any]) -> None:
     available = list(available)
     if wanted not in available:
@@ -146,13 +158,13 @@ def blaming(name: object, *parsers: str) -> Iterator[None]:
         raise
     except Exception as error:
         is_system = isinstance(error, OSError) and error.errno in _SYSTEM_ERRORS
-        if is_system or not _raised_within(parsers, error):
+        if is_system or not raised_within(parsers, error):
             raise
         cause = f"{type(error).__name__}: {error}"
         raise FormatError(f"it is damaged or malformed ({cause})", source=name) from error
 
 
-def _raised_within(modules: tuple[str, ...], error: Exception) -> bool:
+def raised_within(modules: tuple[str, ...], error: Exception) -> bool:
     """Whether one of `modules` was running, and had not called back into this package."""
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         module = frame.f_globals.get("__name__", "")

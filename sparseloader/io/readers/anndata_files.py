@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from ...errors import FormatError, argument, listing
+from ...errors import FormatError, argument, listing, warn
 from ...kernels.csr import Csr
 from ...store.annotations import Table
 from ..source import ChoiceError, Part, Request, Source, blaming, choose
 from . import Option, Probe, Reader, hdf5, nodes, zarr_tree
 from .anndata_frames import read_frame
 from .anndata_matrices import choose_matrix, matrix_paths, stated_layout, stored_matrix
-from .memory import dense_copy, frame_values, per_row_arrays
+from .obsm import checked_array
 
 Opener = Callable[[Path], AbstractContextManager[Any]]
 
@@ -44,39 +42,49 @@ def _is_mudata(root: Any) -> bool:
 def _read(opened: Opener, path: Path, request: Request, modality: str | None = None) -> Source:
     with opened(path) as file:
         root = _modality(file, modality)
-        paths = matrix_paths(root)
+        paths = matrix_paths(root, request.matrix)
         choose_matrix(request.matrix, list(paths))
         where = paths[request.matrix]
+        if request.matrix == "raw" and "raw" in root:
+            nodes.encoding(root["raw"])
         var_path = where.replace("X", "var") if request.matrix == "raw" else "var"
         obs, var = _frame(root, "obs", path), _frame(root, var_path, path)
         expected = None if obs is None or var is None else (len(obs), len(var))
         matrix = stored_matrix(root[where], expected)
         shape, stored = matrix.shape, matrix.stored
         tables = _table("obs", obs, shape, 0), _table("var", var, shape, 1)
-        for name in request.obsm or ():
-            choose("obsm array", name, _obsm_names(root))
-        with blaming(path, "pandas"):
-            arrays = {n: _obsm_array(root["obsm"], n, shape[0]) for n in request.obsm or ()}
-        obsm = per_row_arrays(arrays, shape[0], FormatError)
+        obsm, labels = {}, {}
+        for name in request.obsm or request.shared_obsm:
+            with suppress(*() if request.obsm else (FormatError,)), blaming(path, "pandas"):
+                array = _obsm_array(root, name, shape[0])
+                obsm[name] = checked_array(name, array, shape[0], FormatError)
+                if isinstance(array, pd.DataFrame):
+                    labels[name] = array.columns
+                    tables[0].check_order(array, f"obsm[{name!r}] of {path}")
 
     def blocks() -> Iterator[Csr]:
         with opened(path) as file:
-            matrix = stored_matrix(_modality(file, modality)[where], expected)
+            node = _modality(file, modality)[where]
+            nodes.check_dense_claim(node)
+            matrix = stored_matrix(node, expected)
             if (matrix.shape, matrix.stored) != (shape, stored):
                 raise FormatError("the file changed while it was being read")
             yield from matrix.blocks(request.scratch)
 
-    return Source(str(path), shape, blocks, stored, *tables, obsm)
+    return Source(str(path), shape, blocks, stored, *tables, obsm, labels)
 
 
 def _parts(opened: Opener, path: Path) -> list[Part]:
     found = []
     with opened(path) as file:
-        for modality in sorted(nodes.as_group(file["mod"])) if _is_mudata(file) else [None]:
+        for modality in sorted(_modalities(file)) if _is_mudata(file) else [None]:
             root = _modality(file, modality)
+            obsm: tuple[str, ...] = ()
+            with suppress(nodes.EncodingError):
+                obsm = tuple(_obsm_names(root))
             for name, where in matrix_paths(root).items():
                 choice = ({"modality": modality} if modality else {}) | {"matrix": name}
-                found.append(Part(choice, *_kept_as(root[where]), tuple(_obsm_names(root))))
+                found.append(Part(choice, *_kept_as(root[where]), obsm))
         if not found:
             choose_matrix("X", [])
     return found
@@ -109,22 +117,30 @@ def _kept_as(node: Any) -> tuple[str, str]:
     return layout, str(nodes.child(node, "data").dtype)
 
 
+def _modalities(root: Any) -> dict[str, str]:
+    group = nodes.as_group(root["mod"])
+    return dict(nodes.numbered(group) or ((key, key) for key in group))
+
+
 def _modality(root: Any, wanted: str | None) -> Any:
+    nodes.encoding(root)
     if not _is_mudata(root):
         return root
-    names = sorted(nodes.as_group(root["mod"]))
+    names = sorted(keys := _modalities(root))
     if wanted is None and len(names) != 1:
         raise ChoiceError(
             "it is a MuData file. "
             f"Choose a modality with {argument('modality')}: {listing(names, 50)}"
         )
     choose("modality", names[0] if wanted is None else wanted, names)
-    return nodes.as_group(root["mod"][wanted or names[0]])
+    group = nodes.as_group(nodes.child(root["mod"], keys[wanted or names[0]]))
+    nodes.encoding(group)
+    return group
 
 
 def _frame(root: Any, key: str, path: Path) -> pd.DataFrame | None:
     def leave_out(error: FormatError) -> None:
-        warnings.warn(f"{path}: {error}. It is left out.", stacklevel=1)
+        warn(f"{path}: {error}. It is left out.")
 
     if key not in root:
         return None
@@ -142,24 +158,26 @@ def _table(kind: str, frame: pd.DataFrame | None, shape: tuple[int, int], axis: 
     return Table(kind, frame)
 
 
-def _obsm_names(root: Any) -> list[str]:
+def _obsm_names(root: Any) -> dict[str, str]:
     if "obsm" not in root:
-        return []
-    return (
-        sorted(root["obsm"])
-        if nodes.is_group(root["obsm"])
-        else list(root["obsm"].dtype.names or ())
-    )
+        return {}
+    if nodes.is_group(root["obsm"]):
+        return nodes.members(root["obsm"])
+    return {name: name for name in root["obsm"].dtype.names or ()}
 
 
-def _obsm_array(obsm: Any, name: str, n_rows: int) -> np.ndarray:
-    if not nodes.is_group(obsm):
-        return nodes.values(obsm)[name]
-    node = obsm[name]
-    is_frame = nodes.scalar(node, "encoding-type") == "dataframe"
-    if nodes.is_group(node) and (is_frame or "indptr" not in node):
-        return frame_values(read_frame(node))
-    array = stored_matrix(node) if nodes.is_group(node) else node
-    if (array.shape or ())[:1] != (n_rows,):
-        raise FormatError(f"obsm[{name!r}] has shape {array.shape}, for {n_rows:,} rows")
-    return dense_copy(array) if nodes.is_group(node) else nodes.values(node, gaps=True)
+def _obsm_array(root: Any, name: str, n_rows: int) -> Any:
+    """An array, a data frame or a sparse matrix."""
+    keys = _obsm_names(root)
+    if not any(key.startswith(f"{name}/") for key in keys.values()):  # else a bare data frame
+        choose("obsm array", name, keys)
+    if not nodes.is_group(root["obsm"]):
+        return nodes.values(root["obsm"])[name]
+    node = nodes.child(root["obsm"], keys.get(name, name))
+    kind = nodes.encoding(node)
+    if nodes.is_group(node):
+        is_sparse = kind != "dataframe" and "indptr" in node
+        return stored_matrix(node) if is_sparse else read_frame(node)
+    if (node.shape or ())[:1] != (n_rows,):
+        raise FormatError(f"obsm[{name!r}] has shape {node.shape}, for {n_rows:,} rows")
+    return nodes.values(node, gaps=True)

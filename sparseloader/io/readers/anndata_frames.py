@@ -16,16 +16,13 @@ import pandas as pd
 from ...errors import FormatError, listing
 from ...store.layouts.canonical import integers
 from . import nodes, zarr_tree
+from .nodes import EncodingError
 
 _PER_ROW = ("codes", "values", "mask")
 _NULLABLE = {"b": pd.arrays.BooleanArray, "f": pd.arrays.FloatingArray}
 # How the names of the encodings that are read here start.
 _READ_HERE = ("array", "string", "scalar", "numeric-scalar", "categorical", "nullable")
 _R_INTEGER_NA, _R_LOGICAL_NA = -(2**31), -128
-
-
-class EncodingError(FormatError):
-    """A column is of a kind that neither this reader nor anndata makes a column of."""
 
 
 def read_frame(
@@ -35,32 +32,46 @@ def read_frame(
 
     A column of unknown encoding is an error, or with `leave_out` is reported there and skipped.
     """
+    if (kind := nodes.encoding(node)) not in (None, "dataframe", "dict", "rec-array", "array"):
+        raise EncodingError(f"{node.name!r} is encoded as {kind!r}, which is unsupported")
     if not nodes.is_group(node):
         return _from_records(node, uns)
-    index_key = nodes.scalar(node, "_index") or next(
-        (key for key in ("_index", "index") if key in node), None
-    )
-    order = nodes.attribute(node, "column-order")
-    if order is None:
-        order = [key for key in node if key not in (index_key, "__categories")]
-    names = order if isinstance(order, list) else [str(order)]
-    names = [name for name in names if name != "" or len(names) > 1]  # R's way to write none
+    (label, index_key), keys = _layout(node)
     index = None
     if index_key is not None:
-        label = None if index_key == "_index" else index_key
         index = pd.Index(_names(node, index_key), name=label, tupleize_cols=False)
     length = None if index is None else len(index)
     kept, columns = [], []
-    for name in names:
+    for name, key in keys:
         try:
-            columns.append(_column(node, name, length, gaps=index is not None))
+            columns.append(_column(node, key, length, gaps=index is not None))
             kept.append(name)
         except EncodingError as error:
             if leave_out is None:
                 raise
-            leave_out(error)
+            leave_out(error if name == key else EncodingError(f"the column {name!r}: {error}"))
     frame = pd.DataFrame(dict(enumerate(columns)), index=index)
     return frame.set_axis(pd.Index(kept), axis="columns")
+
+
+def _layout(frame: Any) -> tuple[tuple[str | None, str | None], list[tuple[str, str]]]:
+    """The name and key of a frame's index, and those of its columns."""
+    if (pairs := nodes.numbered(frame)) is not None:
+        if (at := nodes.scalar(frame, "df:index")) is None:
+            return (None, None), pairs
+        if not isinstance(at, int) or not 0 <= at < len(pairs):
+            raise FormatError(f"{frame.name!r} has {len(pairs)} columns, and its index is {at!r}")
+        label, index_key = pairs.pop(at)
+        return (label or None, index_key), pairs
+    index = nodes.scalar(frame, "_index") or next(
+        (key for key in ("_index", "index") if key in frame), None
+    )
+    order = nodes.attribute(frame, "column-order")
+    if order is None:
+        order = [key for key in frame if key not in (index, "__categories")]
+    names = order if isinstance(order, list) else [str(order)]
+    names = [name for name in names if name != "" or len(names) > 1]  # R's way to write none
+    return (None if index == "_index" else index, index), [(name, name) for name in names]
 
 
 def _names(group: Any, key: str) -> Any:
@@ -72,7 +83,7 @@ def _names(group: Any, key: str) -> Any:
 
 def _column(frame: Any, name: str, length: int | None = None, *, gaps: bool) -> Any:
     node = nodes.child(frame, name)
-    if not str(nodes.scalar(node, "encoding-type") or "array").startswith(_READ_HERE):
+    if not (nodes.encoding(node) or "array").startswith(_READ_HERE):
         column = _by_anndata(node)
     elif not nodes.is_group(node):
         nodes.check_length(node, length)

@@ -11,22 +11,19 @@ from ..source import choose
 from . import nodes, zarr_tree
 
 
-def matrix_paths(root: Any) -> dict[str, str]:
-    """Each value that `matrix=` may take, and where that matrix is."""
+def matrix_paths(root: Any, wanted: str | None = None) -> dict[str, str]:
+    """Each value that `matrix=` may take, and where that matrix is.
+
+    If X or raw is `wanted` and there, the layers aren't looked at, so an odd one does no harm.
+    """
     paths = {"X": "X", "raw": "raw.X" if "raw.X" in root else "raw/X"}
+    if wanted in paths and _holds_matrix(root, paths[wanted]):
+        return {wanted: paths[wanted]}
+    paths = {name: path for name, path in paths.items() if _holds_matrix(root, path)}
     if "layers" in root and nodes.is_group(root["layers"]):
-        paths |= {path: path for path in _layer_paths(root["layers"], "layers")}
-    return {name: path for name, path in paths.items() if _holds_matrix(root, path)}
-
-
-def _layer_paths(group: Any, path: str) -> list[str]:
-    paths = []
-    for name in sorted(group):
-        if (node := group.get(name)) is None:  # a link to nothing
-            continue
-        is_folder = nodes.is_group(node) and "indptr" not in node and not node.attrs
-        # A slash in a layer's name makes a bare group of what comes before it.
-        paths += _layer_paths(node, f"{path}/{name}") if is_folder else [f"{path}/{name}"]
+        for name, key in nodes.members(root["layers"]).items():
+            if _holds_matrix(root, f"layers/{key}"):
+                paths[f"layers/{name}"] = f"layers/{key}"
     return paths
 
 
@@ -55,6 +52,7 @@ def stated_layout(group: Any) -> Any:
 
 def stored_matrix(node: Any, shape: tuple[int, int] | None = None) -> Stored:
     """The matrix at a node. `shape`, from the annotations, stands in for missing attributes."""
+    nodes.encoding(node)
     if not nodes.is_group(node):
         sides = node.shape
         if len(sides) == 1 and shape is not None and 1 in shape:  # old anndata flattened these
@@ -62,16 +60,20 @@ def stored_matrix(node: Any, shape: tuple[int, int] | None = None) -> Stored:
         return Dense(checked_shape(sides), nodes.sliceable(node, gaps=True))
     layout = stated_layout(node)
     if layout not in (None, "csr", "csc", "csr_matrix", "csc_matrix"):
-        raise FormatError(f"{node.name!r} is encoded as {layout!r}, not as CSR, CSC or an array")
+        raise nodes.EncodingError(
+            f"{node.name!r} is encoded as {layout!r}, and only CSR, CSC and arrays are supported"
+        )
     stated = nodes.attribute(node, "shape", nodes.attribute(node, "h5sparse_shape"))
     if stated is None and "shape" in node:
         stated = nodes.values(node["shape"])
     if stated is None and shape is None:
         raise FormatError(f"{node.name!r} doesn't state its shape")
     shape = checked_shape(shape if stated is None else stated)
-    indptr, indices, data = (
-        nodes.sliceable(nodes.child(node, name)) for name in ("indptr", "indices", "data")
-    )
+    indptr, indices = (nodes.sliceable(nodes.child(node, name)) for name in ("indptr", "indices"))
+    data = nodes.child(node, "data")
+    # A matrix of ones needs none of its values written.
+    is_ones = not nodes.is_group(data) and data.dtype.kind in "biuf" and nodes.fill_value(data) == 1
+    data = nodes.sliceable(data, gaps=bool(is_ones))
     if layout is None:
         if shape[0] == shape[1]:
             raise FormatError(f"{node.name!r} is square and doesn't say whether it is CSR or CSC")

@@ -73,16 +73,11 @@ def readable(dataset: h5py.Dataset, *, gaps: bool = False) -> Any:
     """
     from h5py import h5t, h5z
 
-    properties = dataset.id.get_create_plist()
-    filters = [properties.get_filter(at)[0] for at in range(properties.get_nfilters())]
-    if not all(map(h5z.filter_avail, filters)):
-        _load_plugins(dataset.name, filters)
-    if dataset.is_virtual:
-        _check_sources(dataset)
-    whole = _is_whole(dataset, properties)
+    filters, whole = _loaded_filters(dataset), _is_whole(dataset, ())
     if not whole and not gaps:
         raise FormatError(
-            f"{dataset.name!r} claims shape {dataset.shape}, and the file holds less than that. "
+            f"{dataset.name!r} claims shape {dataset.shape}, and the file"
+            f"{' or one that it is a view of' * dataset.is_virtual} holds less than that. "
             "The program that wrote it may have been interrupted."
         )
     direct = (
@@ -95,30 +90,104 @@ def readable(dataset: h5py.Dataset, *, gaps: bool = False) -> Any:
     return _Inflated(dataset, shuffled=len(filters) == 2) if direct else dataset
 
 
-def _is_whole(dataset: h5py.Dataset, properties: Any) -> bool:
-    if not dataset.size or dataset.is_virtual or properties.get_external_count():
+def _is_whole(dataset: h5py.Dataset, viewers: tuple[Any, ...], bounds: Any = None) -> bool:
+    """Whether all of a dataset was written, or all within `bounds`, its first and last corner.
+
+    `viewers` are the virtual datasets that led here.
+    """
+    if not dataset.size:
         return True
+    if dataset.is_virtual:
+        return _has_whole_sources(dataset, viewers)
+    if dataset.external:  # raw files, past whose ends HDF5 reads zeros
+        found = [(Path(name), start, size) for name, start, size in dataset.external]
+        room = (min(n, p.stat().st_size - at) if p.is_file() else n for p, at, n in found)
+        return bool(sum(room) >= dataset.nbytes)
     if dataset.chunks is None:
         return 0 < dataset.id.get_storage_size() <= dataset.file.id.get_filesize()
     needed = math.prod(-(-n // side) for n, side in zip(dataset.shape, dataset.chunks, strict=True))
-    return bool(dataset.id.get_num_chunks() >= needed)
+    if dataset.id.get_num_chunks() >= needed:
+        return True
+    if bounds is None:
+        return False
+    axes = [range(a - a % n, b + 1, n) for a, b, n in zip(*bounds, dataset.chunks, strict=True)]
+    return math.prod(map(len, axes)) <= dataset.id.get_num_chunks() and all(
+        dataset.id.get_chunk_info_by_coord(corner).size for corner in product(*axes)
+    )
 
 
-def _check_sources(dataset: h5py.Dataset) -> None:
-    """HDF5 reads the fill value in place of any source of a virtual dataset that it can't find."""
-    own = Path(dataset.file.filename)
-    for name, key in {(s.file_name, s.dset_name) for s in dataset.virtual_sources()}:
-        places = [own] if name == "." else [own.parent / name, own.parent / Path(name).name]
-        if found := next((place for place in (*places, Path(name)) if place.is_file()), None):
-            with _open(found) as file:
-                if key in file:
-                    continue
-        raise FormatError(f"{dataset.name!r} is a view of {key!r} in {name!r}, which is missing")
+def _has_whole_sources(dataset: h5py.Dataset, viewers: tuple[Any, ...]) -> bool:
+    """HDF5 reads the fill value wherever a virtual dataset's source is absent or falls short."""
+    from h5py import h5s
+
+    identity = Path(dataset.file.filename).resolve(), dataset.name
+    if identity in viewers:
+        raise FormatError(f"{dataset.name!r} is a view of itself")
+    whole, n_mapped = True, 0
+    for target, *names, selection in dataset.virtual_sources():
+        if any("%b" in name.replace("%%", "") for name in names):
+            raise FormatError(
+                f"{dataset.name!r} is a view of a numbered series of files, {names[0]!r}, which is "
+                "unsupported. Copy it into one file first."
+            )
+        name, key = (name.replace("%%", "%") for name in names)
+        with _open_source(dataset, name, key) as source:
+            _loaded_filters(source)
+            if _is_unlimited(target):  # it is as long as its source is
+                whole &= _is_whole(source, (*viewers, identity))
+                n_mapped += source.size
+                continue
+            n_points, is_all = (
+                target.get_select_npoints(),
+                selection.get_select_type() == h5s.SEL_ALL,
+            )
+            bounds = None if is_all or not n_points else selection.get_select_bounds()
+            if n_points > source.size or (
+                bounds and np.greater_equal(bounds[1], source.shape).any()
+            ):
+                raise FormatError(
+                    f"{dataset.name!r} is a view of {key!r} in {name!r}, which holds less than "
+                    "that. The program that wrote it may have been interrupted."
+                )
+            whole &= not n_points or _is_whole(source, (*viewers, identity), bounds)
+            n_mapped += n_points
+    return whole and n_mapped >= dataset.size
 
 
-def _load_plugins(name: str, filters: list[int]) -> None:
+def _is_unlimited(selection: Any) -> bool:
+    from h5py import h5s
+
+    if selection.get_select_type() != h5s.SEL_HYPERSLABS or not selection.is_regular_hyperslab():
+        return False
+    _, _, counts, blocks = selection.get_regular_hyperslab()
+    return h5s.UNLIMITED in (*counts, *blocks)
+
+
+@contextmanager
+def _open_source(dataset: h5py.Dataset, name: str, key: str) -> Iterator[h5py.Dataset]:
+    """A source of a virtual dataset, from the first of the places where HDF5 looks for it."""
+    import h5py
+
+    own, given = Path(dataset.file.filename), Path(name)
+    relative = given.name if given.is_absolute() else name
+    prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", f"{own.parent}/")
+    folders = [*filter(None, prefixes.split(os.pathsep)), own.parent, ".", own.resolve().parent]
+    places = [given] * given.is_absolute() + [Path(folder, relative) for folder in folders]
+    if found := own if name == "." else next(filter(Path.is_file, places), None):
+        with _open(found) as file:
+            if isinstance(source := file.get(key), h5py.Dataset):
+                yield source
+                return
+    raise FormatError(f"{dataset.name!r} is a view of {key!r} in {name!r}, which is missing")
+
+
+def _loaded_filters(dataset: h5py.Dataset) -> list[int]:
     from h5py import h5z
 
+    properties, name = dataset.id.get_create_plist(), dataset.name
+    filters = [properties.get_filter(at)[0] for at in range(properties.get_nfilters())]
+    if all(map(h5z.filter_avail, filters)):
+        return filters
     try:
         import hdf5plugin  # noqa: F401  (importing it registers its filters)
     except ImportError as error:
@@ -128,6 +197,7 @@ def _load_plugins(name: str, filters: list[int]) -> None:
     for code in filters:
         if not h5z.filter_avail(code):
             raise FormatError(f"{name!r} needs the HDF5 filter {code}, which hdf5plugin lacks")
+    return filters
 
 
 class _Inflated:
@@ -146,7 +216,8 @@ class _Inflated:
         for overlaps in product(*axes):
             corner, inside, target = zip(*overlaps, strict=True)
             skipped, raw = self._dataset.id.read_direct_chunk(corner)
-            if skipped:  # the writer left a filter out for this chunk
+            # A writer may leave a filter out for any chunk, and all of them, unmarked, at the edge.
+            if skipped or len(raw) == self._chunk_bytes:
                 where = zip(corner, inside, strict=True)
                 out[target] = self._dataset[tuple(slice(c + i.start, c + i.stop) for c, i in where)]
                 continue

@@ -13,7 +13,6 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import scipy.sparse as sp
 import torch
 from torch import Tensor
@@ -21,13 +20,13 @@ from torch import Tensor
 from ...errors import FormatError, naming
 from ...kernels.csr import Csr
 from ...store.annotations import Table
-from ...store.devices import require
 from ...store.layouts.canonical import checked_indices, checked_indptr, checked_shape, integers
 from ...store.layouts.interface import host_offsets
 from ...store.store import CSRStore
 from ..arrays import Compressed, Coordinates, Dense, Stored
 from ..source import Request, Source, blaming, choose, choose_obsm, unannotated
 from .anndata_matrices import choose_matrix, stored_matrix
+from .obsm import checked_array
 
 
 class _OnHost:
@@ -69,6 +68,7 @@ def read(matrix: Any, request: Request) -> Source:
 def _read_store(source: CSRStore, request: Request) -> Source:
     matrix = source._matrix
     matrix.require_sparse("Saving or loading a view")
+    _ = source.obs, source.var  # read now, since their folder may be about to be replaced
 
     def blocks() -> Iterator[Csr]:
         for block in matrix.sparse_blocks("Saving or loading a view"):
@@ -77,7 +77,7 @@ def _read_store(source: CSRStore, request: Request) -> Source:
     with naming("the CSRStore"):
         choose("matrix", request.matrix, ["X"])
         obsm = choose_obsm(request.obsm, source._obsm)
-    tables = Table("obs", source.obs.copy()), Table("var", source.var.copy())
+    tables = source._obs.copy(), source._var.copy()
     return Source("the CSRStore", source.shape, blocks, source.nnz, *tables, obsm)
 
 
@@ -99,46 +99,21 @@ def _read_anndata(adata: Any, request: Request) -> Source:
     )
 
 
-def per_row_arrays(
-    arrays: Mapping[str, Any], n_rows: int, error: type[ValueError] = ValueError
-) -> dict[str, np.ndarray]:
+def per_row_arrays(arrays: Mapping[str, Any], n_rows: int) -> dict[str, np.ndarray]:
     """Dense numpy copies of `obsm` arrays of any kind."""
     copies = {}
     for name, array in arrays.items():
         if not isinstance(name, str):
             raise TypeError(f"obsm names must be strings, not {name!r}")
-        if sp.issparse(array):
-            array = dense_copy(_stored(array))
+        is_sparse_tensor = isinstance(array, Tensor) and array.layout != torch.strided
+        if sp.issparse(array) or (is_sparse_tensor and array.ndim == 2):
+            array = _stored(array)
         elif isinstance(array, Tensor):
             array = _OnHost(torch.atleast_1d(array.detach().to_dense()))[:]
-        elif isinstance(array, pd.DataFrame):
-            array = frame_values(array)
-        copy = np.array(array.get() if _is_cupy(array) else array, order="C")
-        if copy.dtype.kind not in "biuf":
-            raise error(f"obsm[{name!r}] must hold numbers, not {copy.dtype} values")
-        if copy.shape[:1] != (n_rows,):
-            raise error(f"obsm[{name!r}] has shape {copy.shape}, for {n_rows:,} rows")
-        copies[name] = copy.astype(copy.dtype.newbyteorder("="), copy=False)
+        elif _is_cupy(array):
+            array = _stored(array) if hasattr(array, "format") else array.get()
+        copies[name] = checked_array(name, array, n_rows, ValueError)
     return copies
-
-
-def frame_values(frame: pd.DataFrame) -> np.ndarray:
-    """A frame as one array, of numbers if its columns hold numbers."""
-    values = frame.to_numpy()
-    if values.dtype == object and all(map(pd.api.types.is_numeric_dtype, frame.dtypes)):
-        return frame.to_numpy(np.float64, na_value=np.nan)
-    return values
-
-
-def dense_copy(matrix: Stored) -> np.ndarray:
-    n_bytes = matrix.shape[0] * matrix.shape[1] * matrix.data.dtype.itemsize
-    require(n_bytes, torch.device("cpu"), "A dense copy of a sparse obsm array", "Leave it out.")
-    dense, top = np.zeros(matrix.shape, matrix.data.dtype), 0
-    for block in matrix.blocks(None):
-        rows = np.repeat(np.arange(top, top + block.n_rows), np.diff(block.indptr.numpy()))
-        dense[rows, block.indices.numpy()] = block.data.numpy()
-        top += block.n_rows
-    return dense
 
 
 def _source(name: str, matrix: Any, request: Request) -> Source:

@@ -9,11 +9,30 @@ import numpy as np
 
 from ...errors import FormatError
 from ..source import require_claim
-from . import hdf5
+from . import hdf5, zarr_tree
 
 # No codec shrinks real offsets, indices or names this much.
 _MAX_RATIO = 1 << 15
 _ALWAYS_BELIEVED_BYTES = 1 << 27
+# A dense matrix may really be nearly all zeros, so it is believed for longer.
+_DENSE_BYTES = 1 << 34
+#: The newest version of each of anndata's encodings that is read here.
+_NEWEST = {
+    **dict.fromkeys(("anndata", "MuData", "raw", "csr_matrix", "csc_matrix"), (0, 1, 0)),
+    **dict.fromkeys(("nullable-integer", "nullable-boolean", "nullable-string-array"), (0, 1, 0)),
+    **dict.fromkeys(("array", "string-array", "rec-array", "categorical", "dict"), (0, 2, 0)),
+    "dataframe": (0, 3, 0),
+}
+#: The encodings whose children are numbered: the attribute or else the array that has their
+#: names, and how their keys start.
+_NUMBERED = {
+    ("dataframe", "0.3.0"): ("df:columns", "columns", "column"),
+    ("dict", "0.2.0"): ("dict:keys", "keys", "item"),
+}
+
+
+class EncodingError(FormatError):
+    """A part of a file that may well be valid, in an encoding that isn't read."""
 
 
 def is_group(node: Any) -> bool:
@@ -53,6 +72,46 @@ def scalar(node: Any, name: str, default: Any = None) -> Any:
     return value[0] if isinstance(value, list) and len(value) == 1 else value
 
 
+def encoding(node: Any) -> str | None:
+    """A node's `encoding-type`. A version that is newer than this reader is refused."""
+    kind, version = scalar(node, "encoding-type"), scalar(node, "encoding-version")
+    if kind is not None and version is not None and str(kind) in _NEWEST:
+        parts = str(version).split(".")
+        if not all(map(str.isdecimal, parts)) or tuple(map(int, parts)) > _NEWEST[kind]:
+            raise EncodingError(
+                f"{node.name!r} is a {kind} of encoding-version {version!r}, which is unsupported: "
+                f"this version of sparseloader reads up to {'.'.join(map(str, _NEWEST[kind]))}"
+            )
+    return None if kind is None else str(kind)
+
+
+def numbered(group: Any) -> list[tuple[str, str]] | None:
+    """Each child's name and key, where a group keeps them apart, as anndata 0.14 can."""
+    layout = _NUMBERED.get((str(encoding(group)), str(scalar(group, "encoding-version"))))
+    if layout is None:
+        return None
+    names = attribute(group, layout[0])
+    if not isinstance(names, list):
+        zarr_tree.check_names(node := child(group, layout[1]))
+        names = values(node).tolist()
+    return [(str(name), f"{layout[2]}_{at}") for at, name in enumerate(names)]
+
+
+def members(group: Any) -> dict[str, str]:
+    """The key of each item of a mapping such as `layers`, by its name."""
+    if (pairs := numbered(as_group(group))) is not None:
+        return dict(pairs)
+    keys = []
+    for key in sorted(group):
+        if (node := group.get(key)) is None:  # a link to nothing
+            continue
+        # A slash in a name makes a bare group of what comes before it.
+        is_bare = is_group(node) and not node.attrs
+        is_bare = is_bare and not any(part in node for part in ("indptr", "_index", "X", "obs"))
+        keys += [f"{key}/{rest}" for rest in members(node)] if is_bare else [key]
+    return {key: key for key in keys}
+
+
 def text(value: Any) -> Any:
     if not isinstance(value, bytes):
         return value
@@ -60,6 +119,11 @@ def text(value: Any) -> Any:
         return value.decode()
     except UnicodeDecodeError:
         return value.decode("latin-1")
+
+
+def fill_value(node: Any) -> Any:
+    """What an array holds where nothing was written."""
+    return node.fillvalue if _is_hdf5(node) else node.fill_value
 
 
 def check_length(node: Any, length: int | None) -> None:
@@ -85,6 +149,18 @@ def sliceable(node: Any, *, gaps: bool = False) -> Any:
     ):
         raise FormatError(f"{node.name!r} claims shape {node.shape}, and holds far less than that")
     return node
+
+
+def check_dense_claim(node: Any) -> None:
+    """Refuse a dense matrix that is slow to read, when its file holds next to none of it."""
+    if is_group(node) or (claimed := math.prod(node.shape) * node.dtype.itemsize) <= _DENSE_BYTES:
+        return
+    if _is_hdf5(node) and (node.is_virtual or node.external):
+        return
+    if claimed > _MAX_RATIO * (
+        node.id.get_storage_size() if _is_hdf5(node) else node.nbytes_stored()
+    ):
+        raise FormatError(f"{node.name!r} claims shape {node.shape}, and holds far less than that")
 
 
 def values(node: Any, *, gaps: bool = False) -> np.ndarray:

@@ -9,22 +9,30 @@ from __future__ import annotations
 import os
 import warnings
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from itertools import accumulate
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 
-from ...errors import FormatError
+from ...errors import FormatError, warn
 from ...store.layouts.canonical import checked_indptr
 from ..arrays import BLOCK_NNZ, Compressed
-from ..source import blaming
+from ..source import blaming, raised_within
 from . import Probe
 
 _MARKERS = ("zarr.json", ".zgroup")
 # Fewer stored zeros than this can fill a chunk by chance: an array's last chunk may be tiny.
 _SUSPECT_ZEROS = 16
+# Where zarr turns down well-formed metadata: a codec, a type or a chunk grid that it lacks.
+_METADATA_MODULES = (
+    "zarr.core.metadata",
+    "zarr.core.chunk_grids",
+    "zarr.core.dtype",
+    "zarr.registry",
+)
 
 
 def recognises(probe: Probe) -> bool:
@@ -55,7 +63,16 @@ def opened(path: Path) -> Iterator[Any]:
             store = zarr.storage.ZipStore(os.fspath(path), mode="r")
         with closing(store):
             # Consolidated metadata describes all of `uns`, where one odd entry would stop us.
-            yield zarr.open_group(store, mode="r", path=root or None, use_consolidated=False)
+            group = zarr.open_group(store, mode="r", path=root or None, use_consolidated=False)
+            try:
+                yield group
+            except (ValueError, TypeError, KeyError, NotImplementedError) as error:
+                if not raised_within(_METADATA_MODULES, error):
+                    raise
+                raise FormatError(
+                    f"one of its arrays is stored in a way that is unsupported by zarr "
+                    f"{zarr.__version__}, the version installed ({error})"
+                ) from error
 
 
 @contextmanager
@@ -75,22 +92,38 @@ def check_matrix(matrix: Compressed) -> None:
         first, last = np.searchsorted(offsets, [start, stop], side="right")
         if (np.diff(offsets[first - 1 : last + 1].clip(start, stop)) > 1).any():
             raise _lost(matrix.indices, start)  # a line has the index 0 only once
-    for start, stop in _absent(matrix.data):
-        n_values = min(stop, int(matrix.indptr[-1])) - start  # the rest is padding
-        if n_values >= _SUSPECT_ZEROS:
+    _check_values(matrix)
+
+
+def _check_values(matrix: Compressed) -> None:
+    data, absent = matrix.data, list(_absent(matrix.data))
+    if not absent or (data.fill_value and _is_mostly_filled(data, absent)):
+        return
+    end = int(matrix.indptr[-1])  # the rest is padding
+    lengths = {start: min(stop, end) - start for start, stop in absent if start < end}
+    values = f"{data.fill_value:g}s, its fill value" if data.fill_value else "zeros"
+    for start, n_values in lengths.items():
+        if n_values >= _SUSPECT_ZEROS and data.fill_value != 1:  # counts are often all 1
             raise _lost(
-                matrix.data,
+                data,
                 start,
-                f" If its {n_values:,} values were all stored zeros, "
+                f" If its {n_values:,} values were all stored {values}, "
                 "which zarr doesn't write, load anndata.read_zarr(path) instead.",
             )
-        if n_values > 0:
-            warnings.warn(
-                f"{matrix.data.store}/{matrix.data.path}: the chunk at {start:,} is absent, so "
-                f"its {n_values} values are read as zeros, or as its fill value. If that is "
-                "wrong, copy it again.",
-                stacklevel=1,
-            )
+    if lengths:
+        warn(
+            f"{data.store}/{data.path}: the chunk at {min(lengths):,} is absent, so its "
+            f"{lengths[min(lengths)]:,} values are read as {values}. "
+            "If that is wrong, copy it again."
+        )
+
+
+def _is_mostly_filled(array: Any, absent: list[tuple[int, int]]) -> bool:
+    """Whether most of the values that were written are the fill value too, going by a sample."""
+    edges = [0, *(edge for span in absent for edge in span), array.shape[0]]
+    start, stop = max(zip(edges[::2], edges[1::2], strict=True), key=lambda s: s[1] - s[0])
+    sample = array[start : min(stop, start + BLOCK_NNZ)]
+    return bool(2 * np.count_nonzero(sample == array.fill_value) >= len(sample))
 
 
 def check_names(array: Any) -> None:
@@ -104,6 +137,10 @@ def _check_offsets(matrix: Compressed) -> None:
     """Zeros belong at the start only. If they aren't real, the lines that they bound merge."""
     n_zeros = 0
     for start, stop in _absent(matrix.indptr):
+        if matrix.indptr.fill_value:  # which rows without entries may repeat
+            if not start or matrix.indptr[start - 1] > matrix.indptr.fill_value:
+                raise _lost(matrix.indptr, start)
+            continue
         if matrix.indptr[n_zeros:start].any():
             raise _lost(matrix.indptr, start)
         n_zeros = stop
@@ -121,17 +158,20 @@ def _absent(array: Any) -> Iterator[tuple[int, int]]:
     """
     if not type(array).__module__.startswith("zarr") or array.ndim != 1:
         return
-    length, step = array.shape[0], max((array.shards or array.chunks)[0], 1)
     try:
-        absent = _absent_chunks(array, -(-length // step))
+        starts: Sequence[int] = range(0, array.shape[0], max((array.shards or array.chunks)[0], 1))
+    except NotImplementedError:  # rectilinear chunks, each with a size of its own
+        starts = [0, *accumulate(array.write_chunk_sizes[0])][:-1]
+    try:
+        absent = _absent_chunks(array, len(starts))
     except (ImportError, AttributeError, TypeError):
-        warnings.warn(
+        warn(
             "this version of zarr doesn't show which chunks a store has, so one that was lost in "
-            "copying would be read as zeros. Update sparseloader, or use an earlier zarr.",
-            stacklevel=1,
+            "copying would be read as zeros. Update sparseloader, or use an earlier zarr."
         )
         return
-    yield from ((at * step, min((at + 1) * step, length)) for at in absent)
+    for at in absent:
+        yield starts[at], starts[at + 1] if at + 1 < len(starts) else array.shape[0]
 
 
 def _absent_chunks(array: Any, n_chunks: int) -> Iterator[int]:
