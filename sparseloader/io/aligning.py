@@ -55,6 +55,11 @@ def named_alike(sources: Sequence[Source]) -> Sequence[Source]:
     Those are the index's own, unless it fails to tell columns apart and a column of `var` does.
     """
     frames = [source.var.frame for source in sources]
+    if all(var.equals(frames[0]) for var in frames):
+        return sources
+    if not _all_equal([var.index for var in frames]):
+        sources = [_with_plain_index(source) for source in sources]
+        frames = [source.var.frame for source in sources]
     if all(_names_columns(var.index) for var in frames):
         names = _corrected_names(sources)
     else:
@@ -73,6 +78,14 @@ def aligned(sources: Sequence[Source], join: str | None) -> Sequence[Source]:
     return [with_columns(source, _places(source, names), names) for source in sources]
 
 
+def _with_plain_index(source: Source) -> Source:
+    """With one level and one kind of missing value, so that it compares with any other."""
+    index = source.var.frame.index.to_flat_index()
+    if index.hasnans:
+        index = pd.Index(np.where(index.isna(), np.nan, index.astype(object)), name=index.name)
+    return replace(source, var=Table("var", source.var.frame.set_axis(index)))
+
+
 def _all_equal(indexes: Sequence[pd.Index]) -> bool:
     return all(index.equals(indexes[0]) for index in indexes)
 
@@ -86,11 +99,15 @@ def _naming_columns(var: pd.DataFrame) -> dict[Any, pd.Index]:
     found = {}
     for label, column in var.items():
         if column.dtype.kind in "OU":
-            names = pd.Index(column.to_numpy(object), name=label, tupleize_cols=False)
+            names = pd.Index(_objects(column), name=label, tupleize_cols=False)
             is_text = names.dropna().inferred_type == "string"
             if is_text and 2 * names.nunique() > len(names) and are_names(names):
                 found[label] = names
     return dict(sorted(found.items(), key=lambda item: -item[1].nunique()))
+
+
+def _objects(column: pd.Series) -> np.ndarray:
+    return np.where(column.isna(), np.nan, column.to_numpy(object))
 
 
 def _renamed(source: Source, names: pd.Index) -> Source:
@@ -106,7 +123,8 @@ def _stand_in_names(sources: Sequence[Source]) -> list[pd.Index] | None:
     """Where some index holds no names: the lists of names, one from each, that share the most."""
     frames = [source.var.frame for source in sources]
     offers = [
-        [var.index] * _names_columns(var.index) + [*_naming_columns(var).values()] for var in frames
+        [var.index.to_flat_index()] * _names_columns(var.index) + [*_naming_columns(var).values()]
+        for var in frames
     ]
 
     def closest(first: pd.Index) -> list[pd.Index]:
@@ -143,8 +161,9 @@ def _corrected_names(sources: Sequence[Source]) -> list[pd.Index] | None:
     for label in _naming_columns(frames[0]):
         if not all(isinstance(var.get(label), pd.Series) for var in frames):
             continue
-        others = [pd.Index(var[label].to_numpy(object), tupleize_cols=False) for var in frames]
-        if _all_equal(indexes) and _all_equal(others):
+        others = [pd.Index(_objects(var[label]), tupleize_cols=False) for var in frames]
+        are_text = all(other.dropna().inferred_type == "string" for other in others)
+        if not are_text or (_all_equal(indexes) and _all_equal(others)):
             continue
         indexes = _with_gaps_filled(indexes, others)
         for source, index, other in zip(sources[1:], indexes[1:], others[1:], strict=True):

@@ -122,7 +122,8 @@ def _folders(store: CSRStore) -> list[Path]:
     """The store folders from which a store has yet to read its rows, `obsm` or annotations."""
     layout = store._matrix.layout
     found = [layout.path] if isinstance(layout, OnDisk) else []
-    found += [a._file.path.parent for a in store._obsm.values() if isinstance(a, DiskArray)]
+    arrays: list[Any] = [*store._obsm.values()]
+    found += [array._file.path.parent for array in arrays if isinstance(array, DiskArray)]
     for read in (store._obs._source, store._var._source):
         while isinstance(read, partial):  # some rows of it
             read = read.args[0]

@@ -53,7 +53,7 @@ def _merged_var(frames: list[pd.DataFrame], names: pd.Index) -> pd.DataFrame:
             at = np.arange(len(names)) if is_same else names.get_indexer(column.index)
             is_new = (at >= 0) & (places[at] < 0) & column.notna().to_numpy()
             if is_new.any() or not pieces:
-                pieces.append(column[is_new])
+                pieces.append(column[is_new].reset_index(drop=True))
                 places[at[is_new]] = filled + np.arange(is_new.sum())
                 filled += is_new.sum()
         values = _stacked(pieces, [len(piece) for piece in pieces])
@@ -121,9 +121,9 @@ def _stacked(columns: Sequence[pd.Series | None], lengths: Sequence[int]) -> pd.
     ]
     typed = typed or [c for c in columns if c is not None][:1]
     dtype = _common_type(typed)
-    pieces = [_as(column, dtype) for column in given if column is not None] or [
-        _as(typed[0][:0], dtype)
-    ]
+    pieces = [
+        _as(column.reset_index(drop=True), dtype) for column in given if column is not None
+    ] or [_as(typed[0].iloc[:0], dtype)]
     values = pd.concat(pieces, ignore_index=True)
     is_given = np.repeat([column is not None for column in given], lengths)
     return (
@@ -231,6 +231,9 @@ def _union(labels: list[pd.Index]) -> pd.Index:
 
 
 def _common_type(columns: list[pd.Series]) -> Any:
+    firsts = (c.dropna().iloc[:1].tolist() for c in columns if c.dtype == object)
+    if any(isinstance(first, list | tuple | np.ndarray) for first in chain.from_iterable(firsts)):
+        return np.dtype(object)  # several labels a row
     if any(map(_is_categorical, columns)):
         labels = [_labelled(column).categories for column in columns]
         labels = [some for some in labels if len(some)] or labels[:1]
@@ -251,7 +254,7 @@ def _common_type(columns: list[pd.Series]) -> Any:
     has_gaps = any(column.hasnans for column in columns)
     if "b" in kinds and kinds <= set("biuf"):  # pandas would make objects of these
         columns = [column for column in columns if column.dtype.kind != "b"] or columns
-    dtype = pd.concat([column[column.notna()][:1] for column in columns]).dtype
+    dtype = pd.concat([column.dropna().iloc[:1] for column in columns]).dtype
     if has_gaps and dtype.kind in "iub":
         return nullable_type(dtype)
     if dtype.kind == "f" and any(

@@ -118,12 +118,12 @@ def test_new_annotations_leave_a_store_on_disk_and_a_shard(mmap, shard, folder):
     old = sl.load(folder, mmap=mmap, shard=shard, device="cpu")
     for given in ({"obsm": {"f": np.ones(len(old))}}, {"obs": {"y": range(len(old))}}):
         new = sl.load(old, device="cpu", **given)
-        assert ("memory-mapped" in repr(new)) == mmap
+        assert ("read from disk" in repr(new)) == mmap
         np.testing.assert_array_equal(new.row_ids, old.row_ids)
         assert_holds(new, X[old.row_ids])
         assert [*new.obs, *new.obsm] == (["y", "e"] if "obs" in given else ["n", "e", "f"])
     assert [*old.obs, *old.obsm] == ["n", "e"]
-    assert "memory-mapped" not in repr(sl.load(old))
+    assert "read from disk" not in repr(sl.load(old))
 
 
 @pytest.mark.parametrize("mmap", [False, True])

@@ -171,7 +171,8 @@ def _open_source(dataset: h5py.Dataset, name: str, key: str) -> Iterator[h5py.Da
     own, given = Path(dataset.file.filename), Path(name)
     relative = given.name if given.is_absolute() else name
     prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", f"{own.parent}/")
-    folders = [*filter(None, prefixes.split(os.pathsep)), own.parent, ".", own.resolve().parent]
+    folders = [Path(prefix) for prefix in prefixes.split(os.pathsep) if prefix]
+    folders += [own.parent, Path(), own.resolve().parent]
     places = [given] * given.is_absolute() + [Path(folder, relative) for folder in folders]
     if found := own if name == "." else next(filter(Path.is_file, places), None):
         with _open(found) as file:

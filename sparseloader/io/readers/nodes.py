@@ -157,9 +157,8 @@ def check_dense_claim(node: Any) -> None:
         return
     if _is_hdf5(node) and (node.is_virtual or node.external):
         return
-    if claimed > _MAX_RATIO * (
-        node.id.get_storage_size() if _is_hdf5(node) else node.nbytes_stored()
-    ):
+    stored = node.id.get_storage_size() if _is_hdf5(node) else node.nbytes_stored()
+    if claimed > _MAX_RATIO * stored:
         raise FormatError(f"{node.name!r} claims shape {node.shape}, and holds far less than that")
 
 
