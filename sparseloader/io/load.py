@@ -16,6 +16,7 @@ from ..store.layouts.packing import pack
 from ..store.layouts.plain import stream_plain
 from ..store.matrix import Matrix
 from ..store.store import CSRStore
+from ..store.views.steps import Chain
 from . import fitting
 from .opening import Options, as_folder, is_packed, open_source
 from .readers.store_folder import as_source, load_tier
@@ -126,7 +127,8 @@ def load(
     if not isinstance(source, CSRStore):
         return CSRStore(Matrix(layout), opened.obs, opened.var, opened.obsm)
     copy = Matrix(layout, shard=source._matrix.shard)
-    return CSRStore(copy, opened.obs, opened.var, opened.obsm)
+    is_cut = source._chain.is_cut or not source._matrix.form.is_identity  # as by materialize()
+    return CSRStore(copy, opened.obs, opened.var, opened.obsm, Chain(is_cut=is_cut))
 
 
 def _stays_on_disk(

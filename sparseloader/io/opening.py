@@ -69,7 +69,7 @@ class Options:
         obsm = {**source.obsm, **memory.per_row_arrays(given, n_rows)}
         for name, array in given.items():
             if isinstance(array, pd.DataFrame | pd.Series):
-                named = obs if self.obs is not None and are_names(obs.index) else source.obs
+                named = obs if self.obs is not None and are_names(obs.frame.index) else source.obs
                 named.check_order(array, f"obsm[{name!r}]")
         return replace(source, obs=obs, var=var, obsm=obsm)
 

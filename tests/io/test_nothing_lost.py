@@ -107,6 +107,13 @@ def test_a_sparse_obsm_that_grows_warns_and_can_stay_sparse(kind, tmp_path):
     np.testing.assert_array_equal(batch["peaks"], wide.toarray())
 
 
+def test_a_loaded_view_has_lost_its_steps_and_says_so():
+    store = sl.load(X)
+    with pytest.warns(UserWarning, match="only the steps after"):
+        (sl.load(store.log1p()) * 2).apply_to(store)
+    (sl.load(store) * 2).apply_to(store)
+
+
 def test_masked_obsm_values_are_missing():
     store = sl.load(np.eye(2), obsm={"e": np.ma.array([1, 2], mask=[False, True])})
     np.testing.assert_array_equal(store.obsm["e"], [1, np.nan])
