@@ -281,7 +281,7 @@ def _doubt(theirs: pd.Index, names: pd.Index) -> str | None:
     if not are_names(theirs) or not are_names(names):
         return f"{listing(names if are_names(theirs) else theirs, 3)} are not real names. "
     cause = poor_match(theirs, names)
-    return cause and f"Are they named alike, when {cause}? "
+    return cause and f"{cause[0].upper()}{cause[1:]}. "
 
 
 def _places(source: Source, names: pd.Index) -> np.ndarray:
