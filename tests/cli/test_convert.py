@@ -137,7 +137,7 @@ def test_any_mistyped_path_is_refused(given, chosen):
         (b"gene\n", "only one line"),
         (b"NEW\nCD4, A\nx\n", "line of its own"),
         (b"1\tCD4\n2\t\n3\tA\n", "name 2 of the list is empty"),
-        ("CD4\nA".encode("utf-16"), "UTF-8"),
+        ("CD4\nA".encode("utf-16-le"), "UTF-8"),
     ],
 )
 def test_a_file_of_columns_that_is_refused(content, cause, chosen, tmp_path):

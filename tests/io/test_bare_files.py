@@ -23,6 +23,7 @@ SAVED_AS = {
     "gzip": lambda text: gzip.compress(text.encode("utf-8-sig")),
     "bzip2": lambda text: bz2.compress(text.encode()),
     "windows": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
     "old mac": lambda text: text.replace("\n", "\r").encode(),
     "latin-1": lambda text: text.encode("latin-1"),
     "spaced": lambda text: text.replace("\n", " \n\n").replace(" ", "\t").rstrip().encode(),
@@ -153,7 +154,7 @@ def test_matrix_market_remedies_work(write):
 @pytest.mark.parametrize("content", [f"{BANNER}1 1 1\n1 1 7\n", "0 1:7\n"])
 def test_text_that_is_not_utf8_is_named(content, write):
     with pytest.raises(sl.FormatError, match=r"line 1 .*Save the file as UTF-8"):
-        sl.load(write(content.encode("utf-16")))
+        sl.load(write(content.encode("utf-16-le")))
     assert_holds(sl.load(write(content.encode())), [[7]])
 
 

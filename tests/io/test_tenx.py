@@ -261,7 +261,7 @@ def test_a_doubtful_list_warns_and_the_remedy_works(content, message, mended, la
     ("content", "cause"),
     [
         (joined(VAR, "|").encode(), "separated by tabs"),
-        (joined(VAR, "\t").encode("utf-16"), "Save the file as UTF-8"),
+        (joined(VAR, "\t").encode("utf-16-le"), "Save the file as UTF-8"),
         (b'a\n"b\nc\nd\ne\nf', "quote that isn't closed"),
     ],
     ids=["bars", "utf-16", "quote"],
@@ -394,3 +394,11 @@ def test_an_archive_of_a_folder_must_be_unpacked(form, tmp_path):
     write_folder(tmp_path / "sample")
     with pytest.raises(sl.FormatError, match=r"(?i)unpack"):
         sl.load(shutil.make_archive(tmp_path / "a", form, tmp_path, "sample"))
+
+
+def test_a_list_that_excel_saved_as_unicode_text(tmp_path):
+    write_folder(tmp_path)
+    (tmp_path / "features.tsv").write_bytes(joined(VAR, "\t").encode())
+    expected = sl.load(tmp_path).var
+    (tmp_path / "features.tsv").write_bytes(joined(VAR, "\t").encode("utf-16"))
+    assert sl.load(tmp_path).var.equals(expected)

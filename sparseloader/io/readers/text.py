@@ -1,8 +1,9 @@
-"""Reading UTF-8 text, compressed or not, as chunks of lines or as a list of names."""
+"""Reading text, compressed or not, as chunks of lines or as a list of names."""
 
 from __future__ import annotations
 
 import bz2
+import codecs
 import csv
 import gzip
 import io
@@ -40,7 +41,7 @@ _GAPS = ("NA", "NAN", "N/A", "NULL", "NONE", "INF")
 
 
 @contextmanager
-def decompressed(path: Path) -> Iterator[IO[bytes]]:
+def decompressed(path: Path) -> Iterator[io.BufferedReader]:
     with blaming(path, "gzip", "bz2", "lzma", "encodings"), open(path, "rb") as raw:
         magic = raw.peek(8)
         opener = next((f for start, f in _DECOMPRESSORS.items() if magic.startswith(start)), None)
@@ -54,8 +55,11 @@ def decompressed(path: Path) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def opened(path: Path) -> Iterator[IO[str]]:
-    with decompressed(path) as stream, io.TextIOWrapper(stream, "utf-8-sig", "replace") as file:
-        yield file
+    with decompressed(path) as stream:
+        # Released programs read what Excel and PowerShell save as UTF-16, which says so itself.
+        is_wide = stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        with io.TextIOWrapper(stream, "utf-16" if is_wide else "utf-8-sig", "replace") as file:
+            yield file
 
 
 def read_line(file: IO[str]) -> str:
@@ -78,7 +82,7 @@ class LineError(FormatError):
 
 
 def bad_line(number: int, line: str, problem: str) -> FormatError:
-    if _UNDECODED in line:
+    if _UNDECODED in line or "\0" in line:
         problem = f"which isn't UTF-8. {_SAVE_AS_UTF8}"
     return FormatError(f"line {number:,} is {line.rstrip()[:80]!r}, {problem}")
 
