@@ -64,7 +64,7 @@ class _Steps:
 
     def single(self, start: int, stop: int) -> _Steps:
         """The one batch of these rows."""
-        windows = {key: window[start:stop] for key, window in self.windows.items()}
+        windows = {key: window.part(start, stop) for key, window in self.windows.items()}
         labels = {key: values[start:stop] for key, values in self.labels.items()}
         return _Steps([stop - start], self.index[start:stop], windows, labels)
 
@@ -102,7 +102,7 @@ class Batches:
         self._window_steps = min(max(1, min(limits) // batch_size), _WINDOW_BATCHES)
         # What a window sends, by an estimate: some vectors for its rows, and some for the columns.
         rows_bytes = sum(32 + 1.2 * m.layout.nbytes / max(1, m.shape[0]) for m in far)
-        self._sent_row_bytes = 8 + label_bytes + rows_bytes
+        self._sent_row_bytes = 8 + 16 * len(matrices) + label_bytes + rows_bytes
         self._sent_bytes = 4096 + sum(48 * m.shape[1] for m in far)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -152,23 +152,25 @@ class Batches:
         """All the host's work for some steps."""
         steps, buffer = task
         (rows, sizes), windows = rows_of(steps), {}
-        for key, (matrix, _, order) in self.matrices.items():
+        index = torch.from_numpy(rows)
+        for key, (matrix, output, order) in self.matrices.items():
             pinned = buffer is not None and matrix.device.type == "cpu"
             allocate = buffer.empty if buffer and pinned else self._fetched[key]
-            windows[key] = matrix.fetch(
-                rows if order is None else order[rows], self.device, allocate
-            )
+            window = matrix.fetch(rows if order is None else order[rows], self.device, allocate)
+            if window.places is rows:
+                window = replace(window, index=index)
+            needs_lengths = output.needs_lengths or window.layout.csr is None
+            windows[key] = window.measured() if needs_lengths and not self.on_host else window
         labels = {key: values.take(rows) for key, values in self.labels.items() if values.on_host}
-        return _Steps(sizes, torch.from_numpy(rows), windows, labels, buffer)
+        return _Steps(sizes, index, windows, labels, buffer)
 
     def send(self, fetched: _Steps, send: Callable[[Tensor], Tensor]) -> _Steps:
         index = send(fetched.index)
-        windows = {
-            key: replace(window, index=index)
-            if window.places is window.rows and self.matrices[key].order is None
-            else window.sent(self.device, send)
-            for key, window in fetched.windows.items()
-        }
+
+        def send_once(tensor: Tensor) -> Tensor:  # a window in place is read under these same rows
+            return index if tensor is fetched.index else send(tensor)
+
+        windows = {key: w.sent(self.device, send_once) for key, w in fetched.windows.items()}
         labels = {key: send(values) for key, values in fetched.labels.items()}
         return _Steps(fetched.sizes, index, windows, labels)
 

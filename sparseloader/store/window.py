@@ -19,6 +19,7 @@ from .. import kernels
 from ..kernels.csr import Csr, accumulator_type
 from ..kernels.form import Form
 from ..kernels.interface import Backend, Gather
+from ..kernels.memory import upload
 from .layouts.interface import Allocate, Layout, host_offsets
 from .layouts.plain import Plain
 
@@ -44,6 +45,8 @@ class Window:
     places: np.ndarray
     #: `places` as a tensor, which kernels take.
     index: Tensor
+    #: After `measured`: a running sum of the rows' lengths, and the same as a tensor.
+    _ends: tuple[np.ndarray, Tensor] | None = None
 
     @property
     def backend(self) -> Backend:
@@ -58,7 +61,23 @@ class Window:
     @property
     def offsets(self) -> np.ndarray:
         """The `indptr` of these rows, on the host."""
-        return host_offsets(self.layout.lengths(self.places))
+        if self._ends is None:
+            return host_offsets(self.layout.lengths(self.places))
+        return self._ends[0] - self._ends[0][0]
+
+    @property
+    def indptr(self) -> Tensor:
+        """The same on the device."""
+        if self._ends is None:
+            return upload(self.offsets, self.layout.device)
+        first, ends = int(self._ends[0][0]), self._ends[1]
+        return ends - first if first else ends
+
+    def measured(self) -> Window:
+        """A fetched window with its offsets, so that they are sent along with it. Sent later, on
+        the training stream, they would queue behind the next window's rows."""
+        offsets = self.offsets
+        return replace(self, _ends=(offsets, torch.from_numpy(offsets)))
 
     def sent(self, device: torch.device, send: Callable[[Tensor], Tensor]) -> Window:
         """A fetched window on `device`, to which `send` copies a tensor."""
@@ -66,25 +85,29 @@ class Window:
         if layout.device != device:
             real = accumulator_type(device)
             layout, form = layout.moved(send), form.moved(lambda vector: send(vector.to(real)))
-        return replace(self, layout=layout, form=form, index=send(self.index))
+        ends = self._ends and (self._ends[0], send(self._ends[1]))
+        return replace(self, layout=layout, form=form, index=send(self.index), _ends=ends)
 
-    def __getitem__(self, span: slice) -> Window:
-        return replace(self, rows=self.rows[span], places=self.places[span], index=self.index[span])
+    def part(self, start: int, stop: int) -> Window:
+        rows, places, index = self.rows[start:stop], self.places[start:stop], self.index[start:stop]
+        ends = self._ends and (self._ends[0][start : stop + 1], self._ends[1][start : stop + 1])
+        return replace(self, rows=rows, places=places, index=index, _ends=ends)
 
     def pieces(self, sizes: list[int]) -> Iterator[tuple[Window, list[int]]]:
         """Consecutive batches of these sizes, in groups that are small enough to copy."""
         budget = CPU_PIECE_NNZ if self.layout.device.type == "cpu" else DEVICE_PIECE_NNZ
-        step = max(1, budget * len(sizes) // max(1, int(self.layout.lengths(self.places).sum())))
+        step = max(1, budget * len(sizes) // max(1, int(self.offsets[-1])))
         start = 0
         for first in range(0, len(sizes), step):
             group = sizes[first : first + step]
             stop = start + sum(group)
-            yield self[start:stop], group
+            yield self.part(start, stop), group
             start = stop
 
     def read(self, scratch: Allocate | None = None) -> tuple[Csr, Form]:
         """A copy of just these rows, in order, and their form."""
-        return self.layout.read(self.places, scratch), self.form.take_rows(self.index)
+        csr = self.layout.read_at(self.index, self.indptr, int(self.offsets[-1]), scratch)
+        return csr, self.form.take_rows(self.index)
 
     def unpacked(
         self, sizes: list[int], scratch: Allocate | None = None
@@ -113,9 +136,9 @@ class Window:
 
     def _as_plain(self, scratch: Allocate | None) -> Window:
         (csr, form), count = self.read(scratch), len(self.rows)
-        index = torch.arange(count, device=csr.device)
-        layout = Plain(csr, self.offsets)
-        return replace(self, layout=layout, form=form, places=np.arange(count), index=index)
+        index, offsets = torch.arange(count, device=csr.device), self.offsets
+        layout, ends = Plain(csr, offsets), (offsets, csr.indptr)
+        return Window(self.matrix, self.rows, layout, form, np.arange(count), index, ends)
 
     def _bound(self, bind: Callable[..., Any], dtype: torch.dtype) -> Any:
         if self.layout is self.matrix.layout:

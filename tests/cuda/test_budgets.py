@@ -62,7 +62,7 @@ EPOCHS = {
     "dense, with labels": Epoch(PLAIN, {"obs": ["kind"]}, (1, 0), (0, 2), 0.16),
     "weights": Epoch(PLAIN, {"weights": np.arange(ROWS)}, (1, 0), (0, 1), 0.12),
     "balance": Epoch(PLAIN, {"balance": "kind"}, (1, 0), (0, 1), 0.12),
-    "csr": Epoch(PLAIN, CSR, (1, 0), (1, 1), 0.16),
+    "csr": Epoch(PLAIN, CSR, (1, 0), (1, 1), 0.2),
     "ranked": Epoch(PLAIN, RANKED, (0, 3), (29, 3), 14),
     "packed": Epoch(PACKED, {}, (1, 1), (0, 4), 3.4),
     "packed, csr": Epoch(PACKED, CSR, (1, 1), (1, 4), 3.4),

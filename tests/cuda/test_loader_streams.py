@@ -94,18 +94,7 @@ def test_only_the_training_thread_calls_cuda(make_loader, either_pace, tier, out
     assert {call.thread for call in cost.calls} == {threading.current_thread()}
 
 
-UPLOADS_OFFSETS = pytest.mark.xfail(
-    strict=True,
-    raises=AssertionError,
-    reason="packed rows and sparse outputs pin and upload their offsets on the training stream",
-)
-MARKED_PATHS = [
-    pytest.param(tier, kind, marks=UPLOADS_OFFSETS if "packed" in tier or kind != "dense" else ())
-    for tier, kind in PATHS
-]
-
-
-@pytest.mark.parametrize(("tier", "output"), MARKED_PATHS)
+@pytest.mark.parametrize(("tier", "output"), PATHS)
 def test_uploads_are_on_a_side_stream(make_loader, tier, output):
     with simulated_gpu():
         cost, training = second_epoch(make_loader(tier, output)), torch.cuda.current_stream()
@@ -114,7 +103,7 @@ def test_uploads_are_on_a_side_stream(make_loader, tier, output):
     assert [call.n_bytes for call in cost.of("upload") if call.stream is training] == []
 
 
-@pytest.mark.parametrize(("tier", "output"), MARKED_PATHS)
+@pytest.mark.parametrize(("tier", "output"), PATHS)
 def test_a_second_epoch_pins_nothing(make_loader, tier, output):
     with simulated_gpu():
         assert second_epoch(make_loader(tier, output)).count("pin") == 0

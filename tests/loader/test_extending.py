@@ -29,7 +29,7 @@ class Rotated:
 class Described:
     """Each row's length and number in the whole, and the seed and the epoch."""
 
-    row_bytes = 32
+    row_bytes, needs_lengths = 32, True
 
     def batches(self, window, sizes, context):
         csr, _ = window.read(context.scratch)

@@ -71,6 +71,7 @@ def test_ranked(backend, device, length):
         ([1, 1 + 1e-12], torch.float),
     ],
 )
+@pytest.mark.filterwarnings("ignore:torch.bfloat16 holds whole numbers")
 def test_rounding_makes_no_ties(backend, device, row, dtype):
     store = sl.load(np.array([row]), device=device)
     (batch,) = sl.SparseLoader(store, output="ranked", max_length=2, dtype=dtype)

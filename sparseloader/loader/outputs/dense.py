@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ...kernels.memory import upload
 from ...kernels.torch_private import split_apart
 from ...store.matrix import Matrix
 from ...store.window import Window
@@ -22,6 +21,7 @@ class Dense:
     dtype: torch.dtype
     n_columns: int
     row_bytes: int
+    needs_lengths = False
 
     @classmethod
     def of(cls, matrix: Matrix, dtype: torch.dtype) -> Dense:
@@ -52,7 +52,11 @@ class Dense:
 
 def _padded(rows: Tensor, sizes: list[int], unit: int) -> Tensor:
     """`rows`, with rows that are out of range after each batch, up to a multiple of `unit`."""
-    gaps = -np.array(sizes) % unit
-    places = np.arange(len(rows)) + np.repeat(np.cumsum(gaps) - gaps, sizes)
-    padded = rows.new_full((len(rows) + int(gaps.sum()),), torch.iinfo(torch.int64).max)
-    return padded.scatter_(0, upload(places, rows.device), rows)
+    padded = rows.new_full((sum(n + -n % unit for n in sizes),), torch.iinfo(torch.int64).max)
+    source = target = 0
+    for size, run in groupby(sizes):  # there are at most three
+        count, room = len(list(run)), size + -size % unit
+        places = padded[target : target + count * room].view(count, room)[:, :size]
+        places.copy_(rows[source : source + count * size].view(count, size))
+        source, target = source + count * size, target + count * room
+    return padded

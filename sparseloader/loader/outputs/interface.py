@@ -38,6 +38,10 @@ class Output(Protocol):
     def row_bytes(self) -> int:
         """The size of a batch's row, or 0 if that depends on the row."""
 
+    @property
+    def needs_lengths(self) -> bool:
+        """Whether it uses a plain window's `offsets`, `pieces` or `read`. It is only a hint."""
+
     def batches(self, window: Window, sizes: list[int], context: Context) -> Iterator[Any]:
         """One batch for each of `sizes`. Each is made when it is asked for, and then let go."""
 

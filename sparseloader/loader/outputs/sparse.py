@@ -12,7 +12,6 @@ from torch import Tensor
 
 from ...kernels.csr import Csr, accumulator_type, csr_tensor, offsets_of
 from ...kernels.interface import Backend
-from ...kernels.memory import upload
 from ...store.matrix import Matrix
 from ...store.window import Window
 from .interface import Context, launches, separate
@@ -24,6 +23,7 @@ class Sparse:
     #: Whether a factor of zero cancels entries. Only then is a GPU asked how many are left.
     cancels: bool
     row_bytes = 0
+    needs_lengths = True
 
     @classmethod
     def of(cls, matrix: Matrix, dtype: torch.dtype) -> Sparse:
@@ -37,7 +37,7 @@ class Sparse:
         make, n_columns = csr_tensor, window.layout.n_columns
         for plain, group in window.unpacked(sizes, context.scratch):
             write, offsets = plain.sparse_rows(self.dtype), plain.offsets
-            on_device = upload(offsets, plain.layout.device)
+            on_device = plain.indptr
             for start, stop in pairwise(accumulate(group, initial=0)):
                 first, last = int(offsets[start]), int(offsets[stop])
                 arrays = [on_device[start : stop + 1] - first]
@@ -79,6 +79,7 @@ class Ranked:
     max_length: int
     #: The type in which values are compared: rounding them to `dtype` first would make false ties.
     exact: torch.dtype
+    needs_lengths = True
 
     @classmethod
     def of(cls, matrix: Matrix, dtype: torch.dtype, max_length: int) -> Ranked:

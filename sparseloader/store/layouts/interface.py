@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ... import kernels
-from ...kernels.csr import Csr
+from ...kernels.csr import Csr, index_type
 from ...kernels.form import Form
 from ...kernels.interface import Gather
 from ...kernels.memory import empty, upload
@@ -50,6 +50,17 @@ class Layout(ABC):
     @abstractmethod
     def read(self, rows: np.ndarray | slice, allocate: Allocate | None = None) -> Csr:
         """These rows as plain arrays, which may share the layout's memory."""
+
+    def read_at(self, index: Tensor, indptr: Tensor, nnz: int, allocate: Allocate | None) -> Csr:
+        """A copy of the rows `index`, whose `indptr` is known. Only layouts in memory have this."""
+        raise NotImplementedError
+
+    def _new_rows(self, indptr: Tensor, nnz: int, allocate: Allocate | None) -> Csr:
+        types = (index_type(self.n_columns), self.value_type)
+        n_bytes, what = nnz * sum(t.itemsize for t in types), f"A copy of {len(indptr) - 1:,} rows"
+        require(n_bytes, self.device, what, "Take fewer rows at a time.")
+        allocate = allocate or partial(empty, device=self.device)
+        return Csr(indptr, allocate((nnz,), types[0]), allocate((nnz,), types[1]), self.n_columns)
 
     @abstractmethod
     def moved(self, move: Callable[[Tensor], Tensor]) -> Layout:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Self
 
 import numpy as np
@@ -12,12 +11,11 @@ import torch
 from torch import Tensor
 
 from ... import kernels
-from ...kernels.csr import Csr, index_type
+from ...kernels.csr import Csr
 from ...kernels.form import Form
 from ...kernels.interface import Gather
-from ...kernels.memory import empty, upload
+from ...kernels.memory import upload
 from ...kernels.packed import PackedRows
-from ..devices import require
 from .interface import Allocate, Layout, host_offsets, take_ragged
 
 
@@ -63,15 +61,13 @@ class Packed(Layout):
     def read(self, rows: np.ndarray | slice, allocate: Allocate | None = None) -> Csr:
         if isinstance(rows, slice):
             rows = np.arange(rows.start, rows.stop, dtype=np.int64)
-        device, offsets = self.device, host_offsets(self.lengths(rows))
-        nnz, types = int(offsets[-1]), (index_type(self.n_columns), self.value_type)
-        n_bytes = nnz * sum(dtype.itemsize for dtype in types)
-        require(n_bytes, device, f"Unpacking {len(rows):,} rows", "Take fewer rows at a time.")
-        allocate = allocate or partial(empty, device=device)
-        indices, data = (allocate((nnz,), dtype) for dtype in types)
-        out = Csr(upload(offsets, device), indices, data, self.n_columns)
-        chosen = upload(np.ascontiguousarray(rows), device)
-        kernels.backend_for(device).unpack(self.packed, chosen, out)
+        offsets = host_offsets(self.lengths(rows))
+        index, indptr = (upload(np.ascontiguousarray(a), self.device) for a in (rows, offsets))
+        return self.read_at(index, indptr, int(offsets[-1]), allocate)
+
+    def read_at(self, index: Tensor, indptr: Tensor, nnz: int, allocate: Allocate | None) -> Csr:
+        out = self._new_rows(indptr, nnz, allocate)
+        kernels.backend_for(self.device).unpack(self.packed, index, out)
         return out
 
     def gather(self, form: Form, dtype: torch.dtype, real: torch.dtype) -> Gather | None:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ... import kernels
 from ...kernels.csr import Csr, index_type, narrow, offsets_of, signed, widen
 from ...kernels.memory import empty
 from ..devices import require, require_values
@@ -61,6 +62,12 @@ class Plain(Layout):
         csr, first, last = self.csr, int(self.offsets[rows.start]), int(self.offsets[rows.stop])
         indptr = csr.indptr[rows.start : rows.stop + 1] - first
         return Csr(indptr, csr.indices[first:last], csr.data[first:last], self.n_columns)
+
+    def read_at(self, index: Tensor, indptr: Tensor, nnz: int, allocate: Allocate | None) -> Csr:
+        csr, out = self.csr, self._new_rows(indptr, nnz, allocate)
+        for array, taken in ((csr.indices, out.indices), (csr.data, out.data)):
+            kernels.backend_for(self.device).take(csr.indptr, array, index, indptr, taken)
+        return out
 
     def moved(self, move: Callable[[Tensor], Tensor]) -> Self:
         csr = self.csr
