@@ -211,6 +211,7 @@ class DiskArray(NDArrayOperatorsMixin):
         self._file, self._checksum_file = file.kept_open(), checksums and checksums.kept_open()
         self.shape, self.dtype, self.nbytes = file.shape, file.dtype, file.nbytes
         self.ndim, self.size = len(file.shape), math.prod(file.shape)
+        self.path = file.path.parent
 
     def __reduce__(self) -> tuple[Any, ...]:
         return DiskArray, (self._file, self._checksum_file)

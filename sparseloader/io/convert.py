@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,6 @@ from ..errors import FormatError, warn
 from ..folder.reading import Folder
 from ..folder.replacing import staged
 from ..folder.rows import DiskArray, OnDisk
-from ..folder.tables import TableReader
 from ..folder.writing import Progress, write_folder
 from ..kernels.csr import accumulator_type
 from ..store.store import CSRStore
@@ -119,22 +117,15 @@ def _inputs_in_use(source: Any, options: Options, out: Path) -> list[Path]:
 
 
 def _folders(store: CSRStore) -> list[Path]:
-    """The store folders from which a store has yet to read its rows, `obsm` or annotations."""
-    layout = store._matrix.layout
-    found = [layout.path] if isinstance(layout, OnDisk) else []
-    arrays: list[Any] = [*store._obsm.values()]
-    found += [array._file.path.parent for array in arrays if isinstance(array, DiskArray)]
-    for read in (store._obs._source, store._var._source):
-        while isinstance(read, partial):  # some rows of it
-            read = read.args[0]
-        if isinstance(read, TableReader):
-            found.append(read.values.path.parent)
-    return found
+    """The store folders from which a store still reads its rows or `obsm`."""
+    parts: list[Any] = [store._matrix.layout, *store._obsm.values()]
+    return [part.path for part in parts if isinstance(part, OnDisk | DiskArray)]
 
 
 def _loses_some(store: CSRStore, options: Options, old: Folder) -> bool:
     """Whether `store`, written with `options`, lacks something of the folder that it is from."""
-    if options.columns is not None or np.less(store.shape, old.shape).any():
+    is_copy = not store._matrix.layout.on_disk and store._matrix.shard is None
+    if not is_copy and (options.columns is not None or np.less(store.shape, old.shape).any()):
         return True
     chosen = options.request().obsm
     kept = {

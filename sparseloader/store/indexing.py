@@ -139,7 +139,7 @@ def _check_integer_names(given: np.ndarray, names: pd.Index) -> None:
         return
     if given.dtype.kind not in "iu" or given.ndim != 1 or not np.isin(given, names).all():
         return
-    remedy = "select_columns() takes by='name' or by='number'"
+    remedy = "give a boolean mask, or pass by='name' or by='number' to select_columns()"
     if ((given < -len(names)) | (given >= len(names))).any():
         raise IndexError(
             f"columns {listing(given)} are taken for numbers, and are out of range for a store of "

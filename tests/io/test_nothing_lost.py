@@ -40,9 +40,7 @@ def annotations_read(store):
         (on_disk, {"obs": {}}),
         (on_disk, {"obsm": []}),
         (lambda p: on_disk(p).log1p(), {}),
-        (lambda p: on_disk(p).select_columns([0]), {}),
         (lambda p: [on_disk(p), on_disk(p)], {}),
-        (lambda p: sl.load(p, obsm=[]).take([0]), {}),
         (lambda p: annotations_read(sl.load(p)), {"obsm": []}),
         (lambda p: sl.load(p, mmap=True, shard=(0, 2)), {}),
         (lambda p: annotations_read(sl.load(p, shard=(0, 2))), {}),
@@ -71,6 +69,14 @@ def test_a_store_may_be_saved_over_its_folder_if_nothing_is_lost(mmap, folder):
     store.save(folder, overwrite=True)
     assert_holds(again := sl.load(folder), X)
     assert (list(again.obs), list(again.obsm)) == (["n", "new"], ["e"])
+
+
+def test_rows_that_were_loaded_into_memory_may_replace_their_folder(folder):
+    some = sl.load(folder).take([2, 0]).select_columns([1])
+    some.save(folder, overwrite=True)
+    for store in (some, sl.load(folder)):
+        assert_holds(store, X[[2, 0]][:, [1]])
+        pd.testing.assert_frame_equal(store.obs, OBS.iloc[[2, 0]])
 
 
 def test_nothing_is_written_inside_a_folder_in_use(folder):
