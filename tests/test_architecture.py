@@ -4,11 +4,13 @@ import ast
 import subprocess
 import sys
 from importlib.util import resolve_name
+from itertools import groupby
 from pathlib import Path
 
 import pytest
 
 import sparseloader as sl
+from tests.matrices import counts
 
 PACKAGE = Path(sl.__file__).parent
 FLOORS = [
@@ -89,3 +91,23 @@ def test_nothing_is_imported_before_it_is_used(code, absent):
     )
     assert "sparseloader" in done.stdout.split()
     assert set(absent) & set(done.stdout.split()) == set()
+
+
+@pytest.mark.parametrize(("mmap", "most"), [(False, 30), (True, 55)], ids=["memory", "disk"])
+def test_a_first_batch_changes_file_only_so_often(mmap, most, tmp_path):
+    store = sl.load(sl.convert(counts(2000, 500), tmp_path / "store"), device="cpu", mmap=mmap)
+    loader, files = sl.SparseLoader(store, shuffle=True), []
+    list(loader)
+    sys.setprofile(
+        lambda frame, event, _: event == "call" and files.append(frame.f_code.co_filename)
+    )
+    try:
+        next(batches := iter(loader))
+    finally:
+        sys.setprofile(None)
+    batches.close()
+    visits = [
+        Path(file).name for file, _ in groupby(f for f in files if f.startswith(str(PACKAGE)))
+    ]
+    assert "gather.py" in visits
+    assert len(visits) - 1 <= most, visits

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import gc
 import multiprocessing
+import os
 import statistics
 import sys
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -72,3 +74,19 @@ def peak_bytes() -> int:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def cache_states(folder: Path) -> dict[str, Callable[[], None] | None]:
+    """The states of the page cache on offer here, each with what to call before every run."""
+    return {"warm": None} | (
+        {"cold": partial(evict, folder)} if hasattr(os, "posix_fadvise") else {}
+    )
+
+
+def evict(folder: Path) -> None:
+    """Drop a folder's files from the page cache. On a file system in memory this does nothing."""
+    for path in folder.rglob("*"):
+        if path.is_file():
+            with path.open("rb") as file:
+                os.fsync(file.fileno())  # only clean pages can be dropped
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

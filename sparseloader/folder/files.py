@@ -215,7 +215,7 @@ class ArrayFile(StoredFile):
 
     def announce(self, starts: np.ndarray, ends: np.ndarray) -> None:
         """Have the system start on these ranges, all at once, so that the disk stays busy."""
-        if self._descriptor is not None:
+        if self._descriptor is not None and len(starts) > 1:
             from ..kernels.cpu.read_ranges import announce
 
             announce(self._descriptor, self.positions(starts), self.positions(ends))

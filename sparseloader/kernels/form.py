@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +13,7 @@ from torch import Tensor
 ROW_FIELDS = ("row_factor", "row_scale")
 COLUMN_FIELDS = ("column_factor", "column_scale", "shift", "low", "high")
 
-# Bits of `Operands.flags`, repeated in cuda/form.cuh.
+# Bits of the flags among `Form.operands`, repeated in cuda/form.cuh.
 BINARIZE = 1
 LOG1P = 2
 
@@ -45,7 +47,7 @@ class Form:
         named = {name: getattr(self, name) for name in ROW_FIELDS + COLUMN_FIELDS}
         return {name: vector for name, vector in named.items() if vector is not None}
 
-    @property
+    @cached_property
     def is_identity(self) -> bool:
         return not (self.binarize or self.log1p or self.vectors)
 
@@ -55,6 +57,23 @@ class Form:
             return self.shift
         shift = torch.zeros_like(self.low) if self.shift is None else self.shift
         return shift.clamp(self.low, self.high)
+
+    def operands(self, real: torch.dtype) -> tuple[Any, ...]:
+        """``flags, row_factor, column_factor, row_scale, affine``, for the compiled kernels.
+
+        Vectors are contiguous and of the type `real`, which also stands for an absent one. `affine`
+        is `[columns, 4]` of column_scale, shift, low and high, so an entry fetches all at once.
+        """
+        parts = (self.column_scale, self.shift, self.low, self.high)
+        affine = given = next((vector for vector in parts if vector is not None), None)
+        if given is not None:
+            pairs = zip(parts, (1.0, 0.0, -torch.inf, torch.inf), strict=True)
+            affine = torch.stack(
+                [torch.full_like(given, x) if v is None else v for v, x in pairs], 1
+            )
+        vectors = (self.row_factor, self.column_factor, self.row_scale, affine)
+        flags = BINARIZE * self.binarize | LOG1P * self.log1p
+        return flags, *(real if v is None else v.to(real).contiguous() for v in vectors)
 
     def take_rows(self, rows: Tensor | slice) -> Form:
         return self._map(ROW_FIELDS, lambda vector: vector[rows])
@@ -70,45 +89,3 @@ class Form:
     def _map(self, names: tuple[str, ...], change: Callable[[Tensor], Tensor]) -> Form:
         changed = {name: change(v) for name, v in self.vectors.items() if name in names}
         return replace(self, **changed) if changed else self  # type: ignore[arg-type]
-
-
-@dataclass(frozen=True, eq=False)
-class Operands:
-    """A form laid out for the compiled kernels: contiguous, and in the type they compute in."""
-
-    flags: int
-    row_factor: Tensor | None
-    column_factor: Tensor | None
-    row_scale: Tensor | None
-    #: `[columns, 4]` of column_scale, shift, low and high: an entry fetches all at once.
-    affine: Tensor | None
-
-    @property
-    def vectors(self) -> tuple[Tensor | None, ...]:
-        return self.row_factor, self.column_factor, self.row_scale, self.affine
-
-    @classmethod
-    def of(cls, form: Form, real: torch.dtype) -> Operands:
-        def cast(vector: Tensor | None) -> Tensor | None:
-            return None if vector is None else vector.to(real).contiguous()
-
-        parts = [
-            (form.column_scale, 1.0),
-            (form.shift, 0.0),
-            (form.low, -torch.inf),
-            (form.high, torch.inf),
-        ]
-        given = next((vector for vector, _ in parts if vector is not None), None)
-        affine = None
-        if given is not None:
-            affine = torch.stack(
-                [torch.full_like(given, x) if v is None else v for v, x in parts], 1
-            )
-        flags = BINARIZE * form.binarize | LOG1P * form.log1p
-        return cls(
-            flags,
-            cast(form.row_factor),
-            cast(form.column_factor),
-            cast(form.row_scale),
-            cast(affine),
-        )

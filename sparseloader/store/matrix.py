@@ -22,7 +22,7 @@ from .layouts.interface import Allocate, Layout
 from .layouts.plain import build_plain, drop_zeros
 from .shard import Shard
 from .views import magnitudes
-from .window import Window, bind_gather
+from .window import Window
 
 #: Entries in a block, unless a caller says otherwise. The portable kernels need 200 MB for one.
 BLOCK_NNZ = 1 << 22
@@ -256,7 +256,7 @@ class Matrix:
         """The layout's own gather, if it has one, once `dtype` has been checked."""
         if dtype not in self._kernels:
             self.check_output(dtype)
-            self._kernels[dtype] = self.bound(bind_gather, dtype)
+            self._kernels[dtype] = self.bound(type(self.layout).gather, dtype)
         return self._kernels[dtype]
 
     @cached_property

@@ -123,11 +123,11 @@ class Window:
         self, dtype: torch.dtype, sizes: list[int], scratch: Allocate | None = None
     ) -> Iterator[tuple[Gather, Tensor, list[int]]]:
         """Groups of batches, each with a gather and the numbers under which that finds the rows."""
-        if (gather := self._bound(bind_gather, dtype)) is not None:
+        if (gather := self._bound(type(self.layout).gather, dtype)) is not None:
             yield gather, self.index, sizes
             return
         for plain, group in self.unpacked(sizes, scratch):
-            yield plain._bound(bind_gather, dtype), plain.index, group
+            yield plain._bound(Plain.gather, dtype), plain.index, group
             del plain  # the next one takes its memory
 
     def sparse_rows(self, dtype: torch.dtype) -> Callable[..., None]:
@@ -144,10 +144,6 @@ class Window:
         if self.layout is self.matrix.layout:
             return self.matrix.bound(bind, dtype)
         return bind(self.layout, self.form, dtype, self.matrix.real_type(dtype))
-
-
-def bind_gather(layout: Layout, form: Form, dtype: torch.dtype, real: torch.dtype) -> Gather | None:
-    return layout.gather(form, dtype, real)
 
 
 def _bind_sparse_rows(layout: Layout, form: Form, dtype: torch.dtype, real: torch.dtype) -> Any:

@@ -9,12 +9,11 @@ from pathlib import Path
 
 from ...io.convert import convert
 from ...io.load import load
-from .. import page_cache
 from ..contenders import Job, drain, sparseloader
 from ..gpu_contenders import torch_coo
 from ..peers import CHUNK_SIZE, annbatch_from_zarr, installed_peers
 from ..report import Comparison
-from ..timing import race
+from ..timing import cache_states, race
 from ..workloads import Settings
 from .loader import compare
 
@@ -51,7 +50,7 @@ def _from_disk(job: Job, repeats: int, workload: str) -> Iterator[Comparison]:
         for label, contender in contenders.items():
             job.check(label, contender)
         runs = {label: drain(contender) for label, contender in contenders.items()}
-        for cache, prepare in page_cache.states(folder).items():
+        for cache, prepare in cache_states(folder).items():
             case = {
                 "workload": workload,
                 "batch": job.batch_size,

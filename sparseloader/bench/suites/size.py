@@ -19,9 +19,8 @@ import torch
 from ...io.convert import convert
 from ...io.load import load
 from ...loader.loader import SparseLoader
-from .. import page_cache
 from ..report import Comparison
-from ..timing import in_fresh_process, peak_bytes
+from ..timing import cache_states, in_fresh_process, peak_bytes
 from ..workloads import Settings
 
 _COPIES = 15
@@ -108,7 +107,7 @@ def _epoch(
 ) -> dict[str, float]:
     """Check one shuffled epoch, and time the next. Files start out of the page cache."""
     figures, found = {"seconds": 0.0, "load s": 0.0}, np.full(len(sums), np.nan)
-    evict = page_cache.states(folder).get("cold") or (lambda: None)
+    evict = cache_states(folder).get("cold") or (lambda: None)
     for options in stores:
         evict()
         start = time.perf_counter()

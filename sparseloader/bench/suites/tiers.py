@@ -14,10 +14,9 @@ from ...folder.manifest import MANIFEST, read_manifest, serialised
 from ...io.convert import convert
 from ...io.load import load
 from ...loader.samplers.shuffled import Shuffled, ShuffledBlocks
-from .. import page_cache
 from ..contenders import Job, drain, sparseloader
 from ..report import Comparison
-from ..timing import race
+from ..timing import cache_states, race
 from ..workloads import Settings
 from .loader import compare
 
@@ -65,7 +64,7 @@ def _from_disk(job: Job, folder: Path, repeats: int, workload: str) -> Iterator[
                 drain(contender),
                 {"labels": labels_a_batch(job.batch_size, size)},
             )
-    for cache, prepare in page_cache.states(folder).items():
+    for cache, prepare in cache_states(folder).items():
         case = {"workload": workload, "batch": job.batch_size, "from": "disk", "cache": cache}
         seconds = race(runs, repeats, job.device, prepare)
         yield Comparison(case, seconds, (), None, job.matrix.shape[0], extras=diversity)

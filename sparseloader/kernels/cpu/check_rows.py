@@ -48,7 +48,7 @@ def first_plain_fault(csr: Csr, sums: np.ndarray | None, n_threads: int) -> tupl
     bits = csr.data.view(BITS_OF_SIZE[csr.data.itemsize])
     launch(
         _check_rows, n_threads, csr.indptr, csr.indices, bits, int(csr.data.is_floating_point()),
-        csr.n_rows, csr.n_columns, out, torch.from_numpy(faults),
+        len(faults), csr.n_columns, out, torch.from_numpy(faults),
     )  # fmt: skip
     if not faults.any():
         return None

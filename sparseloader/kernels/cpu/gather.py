@@ -43,7 +43,7 @@ from .intrinsics import (
 )
 from .numbers import inlined
 from .threads import threads_for
-from .transform import RUN, encode_run, prefetch_factors, prefetch_run, source_arguments
+from .transform import RUN, encode_run, prefetch_factors, prefetch_run
 
 #: Smaller batches are built in place, and batches from the second size on are streamed.
 CACHED_BYTES, STREAM_BYTES = 1 << 20, 24 << 20
@@ -62,8 +62,9 @@ def gather(matrix: Csr, form: Form, dtype: torch.dtype, real: torch.dtype) -> Ga
     by_row_alone = form.log1p and form.vectors.keys() <= {"row_factor", "row_scale"}
     is_counts = not matrix.data.dtype.is_floating_point
     fixed = (
-        *source_arguments(matrix, form, real), int(by_row_alone and is_counts),
-        dtype if fill is None else fill.to(dtype), matrix.n_rows, matrix.n_columns,
+        matrix.indptr, matrix.indices, matrix.data, *form.operands(real),
+        int(by_row_alone and is_counts), dtype if fill is None else fill.to(dtype),
+        matrix.n_rows, matrix.n_columns,
     )  # fmt: skip
     kernel = prepare(_gather, *fixed, torch.int64, 0, 0, 0, dtype)
     return batch_launcher(lambda n_threads, *rest: kernel(n_threads, *map(word, fixed), *rest))

@@ -28,7 +28,7 @@ from .intrinsics import (
     prefetch,
 )
 from .numbers import inlined
-from .transform import RUN, encode_run, form_arguments, prefetch_factors
+from .transform import RUN, encode_run, prefetch_factors
 from .unpack import decode, open_row, prefetch_row
 
 #: A longer row is made in place: a scratch line for it wouldn't stay in the cache.
@@ -41,7 +41,7 @@ def gather_packed(packed: PackedRows, form: Form, dtype: torch.dtype, real: torc
     fixed = (
         packed.indptr, packed.word_offsets, packed.words, packed.words.shape[0],
         packed.columns if packed.is_renumbered else index_type(n_columns),
-        BITS_OF_SIZE[packed.value_type.itemsize], packed.value_type, *form_arguments(form, real),
+        BITS_OF_SIZE[packed.value_type.itemsize], packed.value_type, *form.operands(real),
         dtype if fill is None else fill.to(dtype), packed.n_rows, n_columns, room,
     )  # fmt: skip
     kernel = prepare(_gather_packed, *fixed, dtype, torch.int64, torch.int64, 0, 0, 0, dtype)

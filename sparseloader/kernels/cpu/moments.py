@@ -12,14 +12,14 @@ from .compiler import claim, launch
 from .intrinsics import Pointer, address, advance, on_stack
 from .numbers import inlined
 from .threads import threads_for
-from .transform import RUN, source_arguments, transform
+from .transform import RUN, transform
 
 _GRAIN = 64
 
 
 def moments(matrix: Csr, form: Form, axis: int, center: Tensor | None) -> Tensor:
     real, n_threads = torch.float64, threads_for(matrix.nbytes)
-    source = source_arguments(matrix, form, real)
+    source = (matrix.indptr, matrix.indices, matrix.data, *form.operands(real))
     arguments = (*source, matrix.n_rows, real if center is None else center)
     if axis:
         sums = matrix.indptr.new_empty(matrix.n_rows, 4, dtype=real)

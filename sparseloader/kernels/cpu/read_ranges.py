@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-from typing import Any
 
 import numpy as np
 import torch
 from numba import int32, types
 
 from .compiler import claim, launch
-from .intrinsics import address
+from .intrinsics import Pointer, address
 from .numbers import inlined
 
 _GRAIN = 16
@@ -44,7 +43,9 @@ def read_ranges(
 
 
 @inlined
-def _announce(work: Any, descriptor: int, starts: Any, ends: Any, count: int, advice: int) -> None:
+def _announce(
+    work: Pointer, descriptor: int, starts: Pointer, ends: Pointer, count: int, advice: int
+) -> None:
     for k in range(count):
         for at in range(starts[k], ends[k], _HINT_BYTES):
             _fadvise(int32(descriptor), at, min(_HINT_BYTES, ends[k] - at), int32(advice))
@@ -52,7 +53,13 @@ def _announce(work: Any, descriptor: int, starts: Any, ends: Any, count: int, ad
 
 @inlined
 def _read(
-    work: Any, descriptor: int, starts: Any, places: Any, done: Any, count: int, out: Any
+    work: Pointer,
+    descriptor: int,
+    starts: Pointer,
+    places: Pointer,
+    done: Pointer,
+    count: int,
+    out: Pointer,
 ) -> None:
     first, last = claim(work, count, _GRAIN)
     while first < last:

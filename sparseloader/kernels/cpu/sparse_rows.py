@@ -12,7 +12,7 @@ from .compiler import claim, launch, prepare, word
 from .intrinsics import Pointer, address, advance, copy_bytes, on_stack, prefetch
 from .numbers import inlined
 from .threads import threads_for
-from .transform import RUN, encode_run, prefetch_factors, source_arguments
+from .transform import RUN, encode_run, prefetch_factors
 
 #: The most rows that a thread claims at a time.
 _GRAIN = 32
@@ -20,7 +20,7 @@ _CLAIMS_A_THREAD = 8
 
 
 def sparse_rows(matrix: Csr, form: Form, dtype: torch.dtype, real: torch.dtype) -> SparseRows:
-    fixed = source_arguments(matrix, form, real)
+    fixed = (matrix.indptr, matrix.indices, matrix.data, *form.operands(real))
     kernel = prepare(_sparse_rows, *fixed, 0, 0, torch.int64, torch.int64, torch.int64, dtype)
 
     def run(rows: Tensor, offsets: Tensor, columns: Tensor, values: Tensor) -> None:
@@ -35,7 +35,15 @@ def sparse_rows(matrix: Csr, form: Form, dtype: torch.dtype, real: torch.dtype) 
 def values(matrix: Csr, form: Form, dtype: torch.dtype, real: torch.dtype) -> Tensor:
     out = matrix.data.new_empty(matrix.nnz, dtype=dtype)
     batch = (matrix.n_rows, _GRAIN, torch.int64, matrix.indptr, torch.int64, out)
-    launch(_sparse_rows, threads_for(out.nbytes), *source_arguments(matrix, form, real), *batch)
+    launch(
+        _sparse_rows,
+        threads_for(out.nbytes),
+        matrix.indptr,
+        matrix.indices,
+        matrix.data,
+        *form.operands(real),
+        *batch,
+    )
     return out
 
 

@@ -4,11 +4,7 @@ from __future__ import annotations
 
 from typing import TypeAlias
 
-import torch
-
-from ..csr import Csr
-from ..form import BINARIZE, LOG1P, Form, Operands
-from .compiler import Argument
+from ..form import BINARIZE, LOG1P
 from .intrinsics import LINE, Pointer, address, advance, affine_eight, item_size, like, prefetch
 from .numbers import encode, inlined, log1p, read
 
@@ -16,17 +12,6 @@ from .numbers import encode, inlined, log1p, read
 RUN = 1024
 #: A form inside a kernel: flags, row_factor, column_factor, row_scale and affine.
 FormArguments: TypeAlias = tuple[int, Pointer, Pointer, Pointer, Pointer]
-
-
-def form_arguments(form: Form, real: torch.dtype) -> tuple[Argument, ...]:
-    """``flags, row_factor, column_factor, row_scale, affine``: a kernel's `form`, one by one."""
-    operands = Operands.of(form, real)
-    return (operands.flags, *(real if vector is None else vector for vector in operands.vectors))
-
-
-def source_arguments(matrix: Csr, form: Form, real: torch.dtype) -> tuple[Argument, ...]:
-    """The leading arguments of a kernel: ``indptr, indices, data``, and then the form's."""
-    return (matrix.indptr, matrix.indices, matrix.data, *form_arguments(form, real))
 
 
 @inlined

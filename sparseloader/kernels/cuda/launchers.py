@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..csr import Csr, index_type
-from ..form import Form, Operands
+from ..form import Form
 from ..interface import Gather, SparseRows
 from ..packed import PackedRows
 from . import runtime
@@ -196,9 +196,10 @@ def _load(file: str, name: str, matrix: Csr, *more_types: torch.dtype) -> runtim
 
 def _source(matrix: Csr, form: Form, real: torch.dtype) -> tuple[tuple[int, ...], object]:
     """A kernel's leading arguments, the matrix's and the form's, and what owns their memory."""
-    device, operands = matrix.device, Operands.of(form, real)
+    device, (flags, *operands) = matrix.device, form.operands(real)
+    vectors = [vector if isinstance(vector, Tensor) else None for vector in operands]
     arrays = pointers(device, matrix.indptr, matrix.indices, matrix.data)
-    return (*arrays, operands.flags, *pointers(device, *operands.vectors)), (matrix, operands)
+    return (*arrays, flags, *pointers(device, *vectors)), (matrix, operands)
 
 
 def _team(matrix: Csr) -> int:
