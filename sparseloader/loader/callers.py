@@ -82,7 +82,7 @@ def _note_dataloader(caller: Caller, dataloader: Any, loader: object) -> None:
         return
     caller.is_dataloader, dataset = True, dataloader.dataset
     if type(dataset).__module__ == _ACCELERATE:
-        dataset = getattr(dataset, "dataset", None)
+        dataset = getattr(dataset, "dataset", dataset)
     if dataset is loader and (size := dataloader.batch_size):
         caller.batch_size = size
         if size > 1 or dataloader.collate_fn is default_collate:
