@@ -96,7 +96,7 @@ def plan(device: str, scale: float) -> list[Step]:
         Step(HEADLINE, bench("atlas --batch-size 1024"), patience=180),
         Step("GPU tests", [*pytest, "tests/gpu"]),
         # The slow rivals set the time, so these are cut down. They still outrun the L2 cache.
-        Step("features", bench("atlas --suite features", 0.3), patience=180),
+        Step("features", bench("atlas --suite features", 0.3), share=12, patience=180),
         Step("tile sweep", bench("atlas forum --suite tiles", 0.3), share=2, skip=no_gpu),
         *sanitizers,
         Step("batch 128", bench("forum hvg atlas atac --batch-size 128", 0.2), share=3),
@@ -166,7 +166,7 @@ def run_step(step: Step, limit: float, log: TextIO) -> dict[str, Any]:
     tests = found.get("tests", {})
     if status in _SOUND and tests.get("failed"):
         status = "failed"
-    elif code in (0, _NO_TESTS_COLLECTED) and tests.get("passed") == 0:
+    elif (status in _SOUND or code == _NO_TESTS_COLLECTED) and tests.get("passed") == 0:
         status = "skipped"
     return {"status": status, "exit_code": code, "seconds": time.monotonic() - start, **found}
 

@@ -72,7 +72,12 @@ class Ahead(Generic[Task, Result]):
 
     def _submit(self, count: int) -> None:
         for task in islice(self._tasks, count):
-            self._pending.append(self._pool.submit(self._function, task))
+            try:
+                future = self._pool.submit(self._function, task)
+            except RuntimeError:  # the main thread has ended, and pools take no more work
+                future = Future()
+                future.set_result(self._function(task))
+            self._pending.append(future)
 
 
 def map_ahead(

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.cpu.threads import work_alone
+from ..kernels.form import COLUMN_FIELDS
 from ..kernels.memory import Recycler, shared_empty, upload
 from ..kernels.torch_private import stream_handle
 from ..prefetch import Ahead
@@ -88,9 +89,8 @@ class Batches:
         }
         self._idle_transfers: list[Transfer] = []
 
-        self.on_host = {device.type, *(one.matrix.device.type for one in matrices.values())} == {
-            "cpu"
-        }
+        kinds = {device.type, *(one.matrix.device.type for one in matrices.values())}
+        self.on_host = kinds == {"cpu"}
         far = [matrix for matrix, *_ in matrices.values() if matrix.is_fetched_for(device)]
         # Rows that come from another GPU are taken on the training thread's stream there.
         self._reads_ahead = all(m.device.type == "cpu" for m in far) and (
@@ -103,7 +103,10 @@ class Batches:
         # What a window sends, by an estimate: some vectors for its rows, and some for the columns.
         rows_bytes = sum(32 + 1.2 * m.layout.nbytes / max(1, m.shape[0]) for m in far)
         self._sent_row_bytes = 8 + 16 * len(matrices) + label_bytes + rows_bytes
-        self._sent_bytes = 4096 + sum(48 * m.shape[1] for m in far)
+        by_column = [v for m in far for name, v in m.form.vectors.items() if name in COLUMN_FIELDS]
+        self._sent_bytes = 4096 + sum(vector.nbytes for vector in by_column)
+        # A packed matrix also has a table of its columns.
+        self._sent_bytes += sum(min(4 * m.shape[1], m.layout.nbytes, 1 << 22) for m in far)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Batches, (self.matrices, self.labels, self.device, self._batch_size)

@@ -149,7 +149,8 @@ class SparseLoader(IterableDataset[Batch]):
         target = first._matrix.layout.loader_device if device is None else resolve_device(device)
         matrices = batch_matrices(stores, output, dtype, max_length)
         require_possible(stores.values(), output, dtype, target)
-        require_room(matrices.values(), min(batching.batch_size, length), target)
+        largest_batch = min(batching.batch_size, length)
+        require_room(matrices.values(), largest_batch, target)
         shard = first._matrix.shard
         labels, self.categories = encode_annotations(
             first,
@@ -160,7 +161,7 @@ class SparseLoader(IterableDataset[Batch]):
             first.device if first.device.type == "cpu" else target,
             None if ranks.world_size == 1 else shard,
         )
-        self._batches, self._seed = Batches(matrices, labels, target, batching.batch_size), seed
+        self._batches, self._seed = Batches(matrices, labels, target, max(1, largest_batch)), seed
         self._share = share_epochs(shard, order, batching, ranks)
         self._schedule = SharedSchedule(Schedule(self._share.length))
         #: How far this process's latest pass has come, unless the schedule has moved since.

@@ -96,7 +96,8 @@ class Transfer:
             return sent.tensors[-1]
 
         try:
-            with torch.cuda.stream(self._stream):
+            # Without the first guard, leaving the second would open a context on the current GPU.
+            with torch.cuda.device(device), torch.cuda.stream(self._stream):
                 yield send, sent
         finally:
             buffer.uploaded = sent.done = self._stream.record_event()

@@ -300,3 +300,12 @@ def _untouched(size, dtype):
     no_reserve = 0x4000
     memory = mmap.mmap(-1, size * dtype.itemsize, flags=mmap.MAP_PRIVATE | no_reserve)
     return torch.frombuffer(memory, dtype=dtype)
+
+
+def test_deterministic_algorithms_add_no_columns_by_atomics(monkeypatch):
+    x = sp.eye(40, 100_000, format="csr", dtype=np.uint8)
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    with emulate("forward") as launches:
+        sums = cuda.moments(as_csr(x), Form(), 0, None)
+    assert [name.partition("<")[0] for name, _ in launches] == ["column_moments"]
+    np.testing.assert_array_equal(sums[0], x.toarray().sum(0))

@@ -184,3 +184,14 @@ def test_each_guard_is_needed(make_loader, either_pace, tier, owner, guard, faul
         loader = make_loader(tier)
         with mock.patch(f"torch.{owner}.{guard}"):
             list(loader)
+
+
+@pytest.mark.parametrize(("n_columns", "batch_size"), [(64, 10**9), (2**28, 8)])
+def test_a_small_store_pins_little_however_wide_it_or_its_batch_is(n_columns, batch_size):
+    x = X.copy()
+    x.resize(96, n_columns)
+    with simulated_gpu():
+        loader = sl.SparseLoader(sl.load(x, device="cpu"), batch_size, output="csr", device="cuda")
+        assert sum(len(batch["X"].values()) for batch in loader) == X.nnz
+        (transfer,) = loader._batches._idle_transfers
+        assert 0 < max(len(buffer._memory) for buffer in transfer._buffers) <= 1 << 15

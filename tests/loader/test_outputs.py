@@ -5,6 +5,7 @@ import torch
 
 import sparseloader as sl
 from tests.loader.stores import labelled
+from tests.matrices import counts
 
 
 def ranked_by_numpy(dense, length):
@@ -84,3 +85,9 @@ def test_rounding_makes_no_ties(backend, device, row, dtype):
 def test_a_centred_view_is_not_sparse(device, options):
     with pytest.raises(ValueError, match="zero_center=False"):
         sl.SparseLoader(labelled(device=device)[0].scale(), **options)
+
+
+def test_a_large_csr_batch_can_be_changed_in_place():
+    x = counts(256, 900)
+    first, second = (b["X"] for b in sl.SparseLoader(sl.load(x, device="cpu"), output="csr"))
+    np.testing.assert_array_equal(first.add_(second).to_dense(), (x[:128] + x[128:]).toarray())

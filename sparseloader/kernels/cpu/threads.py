@@ -51,13 +51,15 @@ _MAX_HELPERS = 1023
 _YIELDS = 200
 #: The most jobs that a helper sleeps through after it has missed one.
 _LONGEST_REST = 255
+#: Jobs that start this many seconds apart are worth waking even a resting helper for.
+_SELDOM = 5e-3
 #: How often the caller looks for a helper's last rows before it yields. That is some 50 µs.
 _SPINS = 100_000
 
 # A board is an array of int64. `_STATE` counts the helpers inside the job in its low bits. Above
 # them is a serial number, odd while the job is open. Each helper has a seat: its number, a
 # lock to sleep on, whether it does, and the first job that it may be woken for.
-_STATE, _FUNCTION, _ARGUMENT, _WANTED = 0, 1, 2, 3
+_STATE, _FUNCTION, _ARGUMENT, _WANTED, _WAKES_ALL = range(5)
 _YIELD, _ACQUIRE, _RELEASE, _START_TEAM, _END_TEAM, _CLOCK, _CLOCK_ID = range(8, 15)
 _TIMES, _SEATS = 16, 24
 _NUMBER, _LOCK, _ASLEEP, _WAKES_FOR, _SEAT = 0, 1, 2, 3, 8
@@ -130,7 +132,7 @@ class _Board:
     def __init__(self, compile: Callable[[Any], Any], team: tuple[Any, Any] | None) -> None:
         code = [compile(function) for function in (_on_team, _post, _serve)]
         self._on_team, self._post = Entry(code[0].address), Entry(code[1].address)
-        self._serve, self._seated = code[2].address, 0
+        self._serve, self._seated, self._last_posted = code[2].address, 0, 0.0
         self._words = words = (ctypes.c_int64 * (_SEATS + _SEAT * _MAX_HELPERS))()
         words[_YIELD] = _address(_yield_function())
         words[_ACQUIRE] = _address(ctypes.pythonapi.PyThread_acquire_lock)
@@ -152,7 +154,9 @@ class _Board:
         n_helpers = min(n_threads - 1, _MAX_HELPERS)
         while self._seated < n_helpers and self._seat_helper():
             self._seated += 1
-        self._words[_FUNCTION : _WANTED + 1] = [function, argument, min(n_helpers, self._seated)]
+        before, self._last_posted = self._last_posted, time.monotonic()
+        n_helpers, wakes_all = min(n_helpers, self._seated), self._last_posted - before > _SELDOM
+        self._words[_FUNCTION : _WAKES_ALL + 1] = [function, argument, n_helpers, wakes_all]
         self._post(self._words)
 
     def _seat_helper(self) -> bool:
@@ -194,7 +198,9 @@ def _on_team(board: Pointer) -> None:
     call_address(board[_FUNCTION], board[_ARGUMENT], 0, 0)
     finished = _nanoseconds(board)
     call_address(board[_END_TEAM], 0, 0, 0)
-    board[_TIMES] = started - asked + _nanoseconds(board) - finished
+    # Others may finish their last rows a little later, which in a long job is no sign of trouble.
+    late = max(0, _nanoseconds(board) - finished - (finished - started) // 4)
+    board[_TIMES] = started - asked + late
 
 
 @inlined
@@ -204,7 +210,9 @@ def _post(board: Pointer) -> None:
     for helper in range(board[_WANTED]):
         seat = advance(board, _SEATS + _SEAT * helper)
         asleep = advance(seat, _ASLEEP)
-        if atomic_read(asleep) and serial >= seat[_WAKES_FOR] and atomic_swap(asleep, 1, 0):
+        if not atomic_read(asleep) or (serial < seat[_WAKES_FOR] and not board[_WAKES_ALL]):
+            continue
+        if atomic_swap(asleep, 1, 0):
             seat[_WAKES_FOR] = serial
             call_address(board[_RELEASE], seat[_LOCK], 0, 0)
     call_address(board[_FUNCTION], board[_ARGUMENT], 0, 0)

@@ -144,7 +144,8 @@ def moments(matrix: Csr, form: Form, axis: int, center: Tensor | None) -> Tensor
     if axis:
         return launch("row_moments", n_rows, matrix.indptr.new_empty(4, size, dtype=real))
     tiles = -(-n_columns // _MOMENT_TILE)
-    if n_rows * tiles > _SEARCHES_AN_ENTRY * matrix.nnz:
+    is_thin = n_rows * tiles > _SEARCHES_AN_ENTRY * matrix.nnz
+    if is_thin and not torch.are_deterministic_algorithms_enabled():
         return launch("scatter_moments", n_rows, matrix.indptr.new_zeros(4, size, dtype=real), size)
     most_parts = max(1, _TABLE_BYTES // (4 * real.itemsize * tiles * _MOMENT_TILE))
     part_rows = max(2 * _WARP, -(-n_rows // most_parts))

@@ -41,7 +41,9 @@ class Sparse:
             for start, stop in pairwise(accumulate(group, initial=0)):
                 first, last = int(offsets[start]), int(offsets[stop])
                 arrays = [on_device[start : stop + 1] - first]
-                arrays += [context.empty((last - first,), t) for t in (torch.int64, self.dtype)]
+                # torch's own memory, since it resizes these when the batch is changed in place.
+                types = (torch.int64, self.dtype)
+                arrays += [on_device.new_empty(last - first, dtype=dtype) for dtype in types]
                 write(plain.index[start:stop], *arrays)
                 if self.cancels:
                     keep = arrays[2] != 0
