@@ -173,7 +173,8 @@ def _spelled_alike(columns: Sequence[pd.Series | None]) -> Sequence[pd.Series | 
             codes = np.append(codes, -1)[labelled[at].codes]
             values = pd.Series(pd.Categorical.from_codes(codes, names, labelled[at].ordered))
             changed[at] = values if _is_categorical(column) else values.astype(names.dtype)
-    if any(c.dtype.kind == "f" and (c.dropna() % 1 != 0).any() for c in given.values()):
+    has_fractions = any(c.dtype.kind == "f" and (c.dropna() % 1).any() for c in given.values())
+    if has_fractions and not distinct:
         with suppress(TypeError, ValueError):  # measurements stay numbers, if all the text is one
             return [None if c is None else c.astype(object).astype(float) for c in changed]
     return changed

@@ -7,11 +7,20 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 
 from ..errors import listing, warn
 from ..store.devices import require, require_support, require_values
-from ..store.names import are_names, as_text, check_name_columns, is_counter, reordering
+from ..store.names import (
+    are_names,
+    are_numbers,
+    as_text,
+    check_name_columns,
+    first_moved,
+    is_counter,
+    reordering,
+)
 from ..store.shard import Shard
 from ..store.store import CSRStore
 from .batches import BatchMatrix
@@ -72,20 +81,30 @@ def _pairing(stores: dict[str, CSRStore], first: str, other: str) -> np.ndarray 
     tables = stores[first]._obs.peek(), stores[other]._obs.peek()
     check_name_columns(*tables, f"the rows of {first!r} and {other!r}", "obs")
     ours, theirs = (table.index for table in tables)
-    if ours.equals(theirs) or (ours := as_text(ours)).equals(theirs := as_text(theirs)):
+    if ours.equals(theirs) or (isinstance(theirs, pd.RangeIndex) and is_counter(theirs)):
         return None
-    order = reordering(ours, theirs)
-    # Row numbers in another order may come from a take() that was meant to pair them so.
-    are_numbers = order is not None and is_counter(ours, in_any_order=True)
-    if order is not None and not are_numbers:
-        return order
-    if (are_numbers or are_names(ours)) and are_names(theirs):
+    if are_numbers(ours) or are_numbers(theirs):
+        # They may be row numbers, left by a take() that was meant to pair the rows just so.
+        differing = first_moved(ours, theirs)
+        if is_counter(ours) and differing and reordering(as_text(ours), as_text(theirs)) is None:
+            return None
+    elif are_names(ours) and are_names(theirs):
+        ours, theirs = as_text(ours), as_text(theirs)
+        if ours.equals(theirs):
+            return None
+        if (order := reordering(ours, theirs)) is not None:
+            return order
         row = int(np.argmax(ours != theirs))
+        differing = ours[row], theirs[row]
+    else:
+        return None
+    if differing:
+        is_shard = stores[first]._matrix.shard is not None
         warn(
             f"the rows of {first!r} and {other!r} are paired by position, though their names "
-            f"differ: row {row:,} is {listing(ours[row : row + 1])} in one and "
-            f"{listing(theirs[row : row + 1])} in the other. Pair them with take(), or if they "
-            "are paired already, say so with `second.obs = second.obs.reset_index(drop=True)`."
+            f"differ: {differing[0]!r} meets {differing[1]!r}. Put them in one order with take()"
+            f"{', before you convert them' * is_shard}. If they are paired as you want, say so "
+            "with `second.obs = second.obs.reset_index(drop=True)`."
         )
     return None
 

@@ -83,7 +83,13 @@ class Table:
 
     def check_order(self, value: Any, what: str) -> None:
         """Warn if `value`, which goes with this table by position, has its names reordered."""
-        check_order(value, lambda: self.peek().index, what, self.kind)
+
+        def labels() -> pd.Index:  # a bare matrix has none that a user's table could come from
+            frame = self.peek()
+            is_bare = isinstance(frame.index, pd.RangeIndex) and not len(frame.columns)
+            return frame.index[:0] if is_bare else frame.index
+
+        check_order(value, labels, what, self.kind)
 
     @property
     def names(self) -> list[str]:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..errors import listing, warn
 from ..kernels.memory import upload
-from .names import check_order, poor_match
+from .names import are_names, as_text, check_order, poor_match
 
 _FORMS = "an int, a slice, a list, array or tensor of ints, or a boolean mask"
 _SIGNED = (torch.int8, torch.int16, torch.int32, torch.int64)
@@ -155,6 +155,8 @@ def _check_integer_names(given: np.ndarray, names: pd.Index) -> None:
 
 def columns_by_name(wanted: pd.Index, names: pd.Index, missing: str) -> np.ndarray:
     """Where each wanted name is among `names`, or -1."""
+    if (wanted.inferred_type == "string") != (names.inferred_type == "string") and are_names(names):
+        wanted, names = as_text(wanted), as_text(names)  # 7157 and "7157" are one name
     repeated = names.duplicated(keep=False)
     ambiguous = wanted[wanted.isin(names[repeated])]
     if len(ambiguous):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..errors import listing, warn
 from .annotations import Table
+from .names import as_text
 from .shard import Shard
 
 
@@ -90,5 +91,12 @@ def _categorical(column: pd.Series, warns: bool = True) -> pd.Categorical:
         warn(
             f"obs[{column.name!r}] holds several labels a row, and each combination of them is "
             f"taken for one class. {way_out} If that is meant, make the column categorical."
+        )
+    names = labels.categories
+    if warns and names.inferred_type.startswith("mixed") and not as_text(names).is_unique:
+        twice = as_text(names)[as_text(names).duplicated()][0]
+        warn(
+            f"obs[{column.name!r}] has {twice} both as a number and as text, which makes two "
+            "classes. For one, give the column one type, as with `.astype(str)`."
         )
     return labels

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -11,10 +13,12 @@ import pandas as pd
 from ..errors import listing, warn
 
 _PLACEHOLDERS = ("", "na", "nan", "n/a", "<na>", "none", "null", "unknown", "-", ".")
-#: The rest of a placeholder that was made unique, as in ``NA-1`` or ``NA.1``, or of a counter
-#: that R or pandas made up, as in ``V1`` or ``Unnamed: 0``.
+#: The rest of a placeholder that was made unique, as in ``NA-1`` or ``NA.1``.
 _MADE_UNIQUE = r"[-._]\d+$"
-_COUNTER_PREFIX = r"^(?:V|X|Unnamed: )(?=\d+$)"
+#: A number as text, also in a name that R or pandas made up, as in ``V1`` or ``Unnamed: 0``.
+_NUMBER = re.compile(r"(?:V|X|Unnamed: )?(0|[1-9][0-9]{0,17})")
+#: A long index is judged by about this many of its entries.
+_SAMPLE = 4096
 #: Ways in which two spellings of one name differ, each with what makes them the same.
 _SPELLINGS: dict[str, Callable[[pd.Index], pd.Index]] = {
     "spaces or quotes around them": lambda names: names.str.strip(" \t\r\"'"),
@@ -31,27 +35,32 @@ _LOOSE_SPELLINGS: dict[str, Callable[[pd.Index], pd.Index]] = {
 
 
 def as_text(index: pd.Index) -> pd.Index:
-    """Names in a form under which 7 and "7" are the same."""
-    return index if index.inferred_type == "string" else index.to_flat_index().map(str)
+    """Names as Python's own strings, under which 7 and "7" are the same."""
+    if index.dtype == object and index.inferred_type == "string" and not index.hasnans:
+        return index
+    return pd.Index(list(map(str, index.to_flat_index())), dtype=object, name=index.name)
 
 
-def is_counter(index: pd.Index, in_any_order: bool = False) -> bool:
+def _sampled_numbers(index: pd.Index) -> tuple[np.ndarray, np.ndarray] | None:
+    """Evenly spaced places and the whole numbers there; None if any entry is something else."""
+    step = max(1, len(index) // _SAMPLE)
+    found = [_NUMBER.fullmatch(str(name)) for name in index[::step]]
+    if not all(found):
+        return None
+    return np.arange(0, len(index), step), np.array([int(m[1]) for m in found if m], np.int64)
+
+
+def are_numbers(index: pd.Index) -> bool:
+    """Whether an index holds whole numbers, as what is left of a counter after `take` does."""
+    return _sampled_numbers(index) is not None
+
+
+def is_counter(index: pd.Index) -> bool:
     """Whether an index only counts, from 0 or from 1, in numbers or in text."""
-    if not len(index):
-        return True
-    if isinstance(index, pd.RangeIndex):  # it may be too long to spell out
-        return index.min() in (0, 1) and (abs(index.step) if in_any_order else index.step) == 1
-    if index.inferred_type == "string":
-        for part in (index[:1], index):  # the first is nearly always enough to tell
-            digits = part.str.replace(_COUNTER_PREFIX, "", regex=True)
-            if not np.all(digits.str.fullmatch(r"0|[1-9][0-9]{0,17}", na=False)):
-                return False
-        index = digits
-    elif index.inferred_type != "integer" or index.hasnans:
+    if (sample := _sampled_numbers(index)) is None:
         return False
-    numbers = np.asarray(index.astype(np.int64))
-    numbers = np.sort(numbers) if in_any_order else numbers
-    return int(numbers[0]) in (0, 1) and bool((np.diff(numbers) == 1).all())
+    places, numbers = sample
+    return any(np.array_equal(numbers, places + first) for first in (0, 1))
 
 
 def is_placeholder(index: pd.Index) -> np.ndarray:
@@ -63,7 +72,7 @@ def is_placeholder(index: pd.Index) -> np.ndarray:
 
 def are_names(index: pd.Index) -> bool:
     """Whether an index tells rows or columns apart. Counters and placeholders don't."""
-    sample = index[:: max(1, len(index) // 4096)]
+    sample = index[:: max(1, len(index) // _SAMPLE)]
     return not is_counter(index) and bool(is_placeholder(sample).mean() < 0.5)
 
 
@@ -80,7 +89,7 @@ def poor_match(wanted: pd.Index, names: pd.Index) -> str | None:
 
     That is where many are spelled another way, or where under half of the shorter list matches.
     """
-    ours, theirs = (as_text(index).dropna().unique().astype(str) for index in (wanted, names))
+    ours, theirs = (as_text(index.to_flat_index().dropna()).unique() for index in (wanted, names))
     n_matched, n_shorter = int(ours.isin(theirs).sum()), min(len(ours), len(theirs))
     lone, others = ours[~ours.isin(theirs)], theirs[~theirs.isin(ours)]
     if not len(lone) or not len(others):
@@ -104,58 +113,76 @@ def poor_match(wanted: pd.Index, names: pd.Index) -> str | None:
 
 
 def check_order(value: Any, names: Callable[[], pd.Index], what: str, kind: str) -> None:
-    """Warn if a pandas `value`, which is used by position, has the store's names in another order.
+    """Warn if a pandas `value`, which is used by position, has the store's labels in another order.
 
     `kind` is ``"obs"`` or ``"var"``. `names` is called only if it must be.
     """
-    if not isinstance(value, pd.Series | pd.DataFrame) or not are_names(value.index):
+    if not isinstance(value, pd.Series | pd.DataFrame):
+        return
+    labels = value.index
+    if isinstance(labels, pd.RangeIndex) and labels.equals(pd.RangeIndex(len(labels))):
         return
     own = names()
-    if len(own) != len(value) or not are_names(own):
+    if len(own) != len(labels) or not (moved := first_moved(labels, own)):
         return
-    if moved := _first_moved(value.index, own):
+    # Counters are no names, but all the same ones in another order still mean a sorted table.
+    if (are_names(labels) and are_names(own)) or reordering(*_comparable(labels, own)) is not None:
         warn(
-            f"{what} is used by position, but it has the names of the store's {kind} in another "
+            f"{what} is used by position, but it has the labels of the store's {kind} in another "
             f"order: {moved[0]!r} stands where the store has {moved[1]!r}. Match them with "
             f"`.reindex(store.{kind}.index)`, or to go by position, `.reset_index(drop=True)`."
         )
 
 
 def check_name_columns(ours: pd.DataFrame, theirs: pd.DataFrame, what: str, kind: str) -> None:
-    """For two tables that were matched by position for want of an index of names: warn if a column
-    holds the names instead, in another order."""
-    if len(ours) != len(theirs) or (are_names(ours.index) and are_names(theirs.index)):
+    """For two tables that were matched by position: warn if a column of names says otherwise."""
+    if len(ours) != len(theirs):
         return
-    for label, one in _name_lists(ours):
-        for other_label, other in _name_lists(theirs):
-            if (label == other_label or None in (label, other_label)) and (
-                moved := _first_moved(one, other)
-            ):
-                column = other_label if label is None else label
-                warn(
-                    f"{what} are matched by position, since {kind}'s index has no names. But "
-                    f"{kind}[{column!r}] has, in another order: {moved[0]!r} meets {moved[1]!r}. "
-                    f"To match them by it, set `store.{kind} = store.{kind}.set_index({column!r})` "
-                    "on both."
-                )
-                return
+    if are_names(ours.index) and are_names(theirs.index):
+        if kind != "var" or not ours.index.equals(theirs.index):
+            return
+        # Equal names may have been made up, as gene_0 is, or depend on the order, as A-1 does.
+        one, other = dict(_name_columns(ours)), dict(_name_columns(theirs))
+        pairs = [((label, one[label]), (label, other[label])) for label in one if label in other]
+        pairs = [(a, b) for a, b in pairs if reordering(a[1], b[1]) is not None]
+    else:
+        sides = (
+            [(None, table.index)] if are_names(table.index) else _name_columns(table)
+            for table in (ours, theirs)
+        )
+        pairs = list(product(*sides))
+        if any(a.equals(b) for (_, a), (_, b) in pairs):
+            return
+    for (label, names), (other_label, other_names) in pairs:
+        if moved := first_moved(names, other_names):
+            column = other_label if label is None else label
+            warn(
+                f"{what} are matched by position, but {kind}[{column!r}] names them in another "
+                f"order: {moved[0]!r} meets {moved[1]!r}. To match them by name, give each store "
+                f"its names right after loading it, as in "
+                f"`store.{kind} = store.{kind}.set_index({column!r})`."
+            )
+            return
 
 
-def _name_lists(table: pd.DataFrame) -> Iterator[tuple[Any, pd.Index]]:
-    """The index, under None, if it has names; or else the columns of text that seldom repeat."""
-    if are_names(table.index):
-        yield None, table.index
-        return
+def _name_columns(table: pd.DataFrame) -> Iterator[tuple[Any, pd.Index]]:
+    """The columns of text that seldom repeat."""
     for label, column in table.items():
-        sample = pd.Index(np.asarray(column.iloc[:4096], object))
+        sample = pd.Index(np.asarray(column.iloc[:_SAMPLE], object), tupleize_cols=False)
         if sample.inferred_type == "string" and sample.nunique() > 0.9 * len(sample):
             yield label, pd.Index(np.asarray(column, object))
 
 
-def _first_moved(labels: pd.Index, own: pd.Index) -> tuple[str, str] | None:
+def _comparable(one: pd.Index, other: pd.Index) -> tuple[pd.Index, pd.Index]:
+    are_plain = all(isinstance(i.dtype, np.dtype) and i.dtype.kind in "iu" for i in (one, other))
+    return (one, other) if are_plain else (as_text(one), as_text(other))
+
+
+def first_moved(labels: pd.Index, own: pd.Index) -> tuple[str, str] | None:
     """The first of `labels` that `own` has elsewhere, and what `own` has in its place."""
-    if labels.equals(own):
+    if labels.equals(own) or are_numbers(labels) != are_numbers(own):
         return None
-    labels, own = as_text(labels), as_text(own)
-    moved = np.flatnonzero((labels != own) & labels.isin(own) & labels.notna())
-    return (labels[moved[0]], own[moved[0]]) if len(moved) else None
+    is_given = labels.to_flat_index().notna()
+    labels, own = _comparable(labels, own)
+    moved = np.flatnonzero((labels != own) & labels.isin(own) & is_given)
+    return (str(labels[moved[0]]), str(own[moved[0]])) if len(moved) else None

@@ -239,6 +239,13 @@ class CSRStore(Operators):
             By default they are numbers.
         """
         self._matrix.require_columns(32, "A selection out")
+        if (
+            by is None
+            and self._chain.began_unnamed
+            and isinstance(columns, list | tuple | np.ndarray)
+        ):
+            # Its integer names are only what is left of the first column numbers.
+            by = "number" if np.asarray(columns).dtype.kind in "iu" else None
         numbers, names = resolve_columns(columns, self.var.index, missing, by)
         return self._then(steps.SelectColumns(numbers, names, missing))
 

@@ -222,3 +222,53 @@ def test_variable_genes_of_counts_that_were_never_logged_warn(view):
     with pytest.warns(UserWarning, match="never logged"):
         sl.ops.highly_variable(view(named()), 3)
     sl.ops.highly_variable(named().normalize_total().log1p().materialize(), 3)
+
+
+def test_row_numbers_that_take_left_are_never_used_to_pair():
+    bare = sl.load(X)
+    with pytest.warns(UserWarning, match="paired by position"):
+        batch = next(iter(sl.SparseLoader({"a": bare.take([2, 5]), "b": bare.take([5, 2])})))
+    np.testing.assert_array_equal(as_numpy(batch["b"]), DENSE[[5, 2]])
+    sl.SparseLoader({"a": bare.take([2, 5]), "b": bare.take([7, 9])})
+    sl.SparseLoader({"a": bare.take([2, 5]), "b": named().take([2, 5])})
+    chosen = bare.select_columns([0, 2, 3, 4]).select_columns([0, 2, 3])
+    np.testing.assert_array_equal(as_numpy(chosen[:]), DENSE[:, [0, 3, 4]])
+
+
+def test_a_sorted_table_warns_even_if_its_labels_only_count():
+    store = named(cells=pd.RangeIndex(40).astype(str))
+    with pytest.warns(UserWarning, match="the new obs is used by position"):
+        store.obs = store.obs.iloc[SHUFFLE]
+    sl.load(X, obs=pd.DataFrame({"y": SHUFFLE}).sample(frac=1, random_state=0))
+
+
+def test_names_in_columns_of_other_titles_or_beside_a_made_up_index():
+    rna, protein = sl.load(X, obs={"bc": CELLS}), sl.load(X, obs={"barcode": CELLS[SHUFFLE]})
+    with pytest.warns(UserWarning, match="names them in another order"):
+        sl.SparseLoader({"a": rna, "b": protein})
+    made_up = [f"gene_{j}" for j in range(30)]
+    ours, theirs = (sl.load(X, var=pd.DataFrame({"id": g}, made_up)) for g in (GENES, GENES[::-1]))
+    with pytest.warns(UserWarning, match="names them in another order"):
+        ours.scale().apply_to(theirs)
+
+
+@pytest.mark.parametrize("dtype", ["string[pyarrow]", "string[python]", "category"])
+def test_every_kind_of_text_index(dtype):
+    cells = pd.Index([*CELLS[:39], None], dtype=dtype)
+    first = named(cells=cells, genes=GENES.astype(dtype))
+    batch = next(iter(sl.SparseLoader({"a": first, "b": first.take(SHUFFLE)})))
+    assert torch.equal(batch["a"], batch["b"])
+    assert first.select_columns([GENES[1], "new"], missing="zero").nnz == X[:, 1].nnz
+    with pytest.warns(UserWarning, match="by position"):
+        first / BY_GENE[::-1]
+
+
+def test_a_number_and_its_text():
+    store = sl.load(
+        np.eye(3),
+        var=pd.DataFrame(index=[7157, 672, 1956]),
+        obs={"y": np.array([0, "0", 1], object)},
+    )
+    assert store.select_columns(["672"], missing="zero")[:].tolist() == [[0], [1], [0]]
+    with pytest.warns(UserWarning, match="both as a number and as text"):
+        sl.SparseLoader(store, obs=["y"])

@@ -178,6 +178,10 @@ class Chain:
     #: Whether earlier steps are part of the stored values by now, and so can't be repeated.
     is_cut: bool = False
 
+    @property
+    def began_unnamed(self) -> bool:
+        return bool(self.links) and is_unnamed(self.links[0][0])
+
     def then(self, columns: pd.Index, step: Step) -> Chain:
         return Chain((*self.links, (columns, step)), self.is_cut)
 
