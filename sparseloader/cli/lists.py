@@ -22,7 +22,8 @@ from ..io.source import ChoiceError, Source
 
 IsKnown = Callable[[str], bool]
 
-_LIST_SUFFIXES = (".txt", ".tsv", ".csv", ".gz", ".bz2", ".xz")
+#: A list's suffix, or with no comma a folder or any suffix. ``AC004556.1`` is a gene.
+_PATH = re.compile(r"(?i:\.(?:txt|tsv|csv|gz|bz2|xz))$|^[^,]*(?:[/\\][^,]*|\.[a-z]{3,7})$")
 #: A list as Python, R or JSON spell it.
 _LITERAL = re.compile(r"""(?s)\s*(?:\[|c\()\s*(["'].*["']),?\s*[\])]\s*""")
 #: Comments, a code fence, and the line that tells Excel the separator.
@@ -66,6 +67,11 @@ def column_names(given: str, is_known: IsKnown) -> list[str]:
     with naming(given if is_file else "--columns"):
         lines = text.lines(Path(path)) if is_file else [re.sub(r"[\r\n]+", ",", given)]
         lines = [line for line in lines if not _NOT_A_NAME.match(line) or is_known(line)]
+        if any(re.match(r"\s*\[\d+\] ", line) and not is_known(line) for line in lines):
+            raise FormatError(
+                "it has positions such as [1], as R prints them. Put each name on a line of its "
+                "own in a file, as R's writeLines does."
+            )
         if literal := _LITERAL.fullmatch("\n".join(lines)):
             names = [name for _, name in re.findall(r"""(["'])(.*?)\1""", literal[1])]
         elif len(lines) > 1:
@@ -74,13 +80,20 @@ def column_names(given: str, is_known: IsKnown) -> list[str]:
             names = _in_line("".join(lines), is_known)
         if not names:
             raise FormatError("the list has no names")
-        may_be_path = "," not in given or given.lower().endswith(_LIST_SUFFIXES)
-        if not is_file and may_be_path and not any(map(is_known, names)):
-            raise FileNotFoundError(
-                f"--columns: there is no file {given}, and no column of that name"
-            )
-        if is_file and len(lines) == 1 and not any(map(is_known, names)):
-            raise FormatError(f"it has only one line, {lines[0][:80]!r}, which names no column")
+        if len(lines) == 1 and not any(map(is_known, names)):
+            if not is_file and (_PATH.search(given) or os.path.isdir(path)):
+                raise FileNotFoundError(
+                    f"--columns: there is no file {given}, and no column of that name"
+                )
+            if is_file and (len(names) > 1 or text.is_heading(names[0])):
+                raise FormatError(f"it has only one line, {lines[0][:80]!r}, which names no column")
+            if is_file:
+                warn(f"{given}: its only name, {names[0][:80]!r}, is no column of the input.")
+            elif "," not in given:
+                warn(
+                    f"--columns: there is no file {given}, and no column of that name. "
+                    "If you meant a file, check its path."
+                )
         for name in names:
             parts = re.split(r"[,;\s]+", name)
             if len(parts) > 1 and not is_known(name) and sum(map(is_known, parts)) > 1:
@@ -111,8 +124,6 @@ def _unquoted(name: str, is_known: IsKnown) -> str:
 
 def _in_table(lines: list[str], is_known: IsKnown, path: str) -> list[str]:
     rows = _rows(lines, is_known, path)
-    if not rows:
-        return []
     width = max(map(len, rows))
     # Which field holds the names is told without the first row, since R's header is a field short.
     found = [{row[at] for row in rows[1:] if at < len(row)} for at in range(width)]
@@ -129,7 +140,14 @@ def _in_table(lines: list[str], is_known: IsKnown, path: str) -> list[str]:
     n_above = _count_header_rows(rows, names, is_known)
     names = names[n_above:]
     is_doubtful = len(names) > 1 and (not n_above or text.is_heading(names[0]))
-    if is_doubtful and _stands_out(names[0], names[1:], is_known):
+    if (
+        is_doubtful
+        and (
+            _stands_out(names[0], names[1:], is_known)
+            # Tokens such as <pad> are meant to be absent.
+            or (names[0][:1].isalnum() and not is_known(names[0]) and all(map(is_known, names[1:])))
+        )
+    ):
         warn(
             f"{path}: {names[0][:80]!r}, at its top, is taken for a column's name. "
             "If it is a header or a title, remove it."

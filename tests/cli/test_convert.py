@@ -125,9 +125,19 @@ def test_columns_from_a_pipe(chosen):
         assert chosen("--columns", f"/dev/fd/{read}") == WANTED
 
 
-@pytest.mark.parametrize("given", ["lists/genes", "genes", "my genes.lst", "a,b.txt", "."])
+@pytest.mark.parametrize("given", ["lists/genes", "GENES.TXT", "my genes.lst", "a,b.txt", "."])
 def test_any_mistyped_path_is_refused(given, chosen):
     assert f"no file {given}" in chosen("--columns", given)
+
+
+@pytest.mark.filterwarnings("default::UserWarning")
+@pytest.mark.parametrize("name", ["Z", "AC004556.1"])
+def test_one_absent_name_is_a_column_of_zeros(name, chosen, tmp_path, capsys):
+    assert chosen("--columns", name) == [name]
+    assert f"warning: --columns: there is no file {name}" in capsys.readouterr().err
+    (tmp_path / "list").write_text(name)
+    assert chosen("--columns", tmp_path / "list") == [name]
+    assert f"its only name, {name!r}" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -136,6 +146,7 @@ def test_any_mistyped_path_is_refused(given, chosen):
         (b" \n", "no names"),
         (b"gene\n", "only one line"),
         (b"NEW\nCD4, A\nx\n", "line of its own"),
+        (b'[1] "A" "CD4"\n[3] "x"\n', "as R prints"),
         (b"1\tCD4\n2\t\n3\tA\n", "name 2 of the list is empty"),
         ("CD4\nA".encode("utf-16-le"), "UTF-8"),
     ],
@@ -157,6 +168,8 @@ def test_typed_columns_that_are_refused(chosen):
     ("content", "doubt", "mended"),
     [
         ("markers\nCD4\nA", "'markers', at its top", "CD4\nA"),
+        ("HVG\nCD4\nA", "'HVG', at its top", "CD4\nA"),
+        ("GENE_SYM\nCD4\nA", "'GENE_SYM', at its top", "CD4\nA"),
         ("CD4,1\nA,2\nTotal,3", "'Total', at its end", "CD4,1\nA,2"),
         ("CD4 TotalB\nA TotalB", "split at their spaces", "CD4\tTotalB\nA\tTotalB"),
         ("CD4,NEW\nA,x", "other fields name columns too: 'x'", "CD4\nA\nx"),

@@ -186,6 +186,8 @@ def test_features_however_they_were_saved(form, var, tmp_path):
     write_folder(tmp_path)
     (tmp_path / "features.tsv").write_text(FEATURES[form](var))
     found = sl.load(tmp_path).var
+    if form == "pandas, no header":  # so nothing says that the numbers may go
+        assert list(found.pop("column_1")) == list("012345")
     assert sorted(found) == ["feature_types", "gene_symbols"]
     assert [*zip(found.index, found["gene_symbols"], found["feature_types"], strict=True)] == [
         *map(tuple, var.to_numpy())
@@ -202,9 +204,24 @@ def test_features_however_they_were_saved(form, var, tmp_path):
         ("G{0} Gene Expression", "G1", {"feature_types": "Gene Expression"}),
         ("E{0}\tG{0}\tchr1", "E1", {"gene_symbols": "G1", "column_3": "chr1"}),
         ("E{0}\tG{0}\tADT", "E1", {"gene_symbols": "G1", "feature_types": "ADT"}),
-        ("G{0}\t{0}.5", "G1", {"column_2": "1.5"}),
+        ("G{0}\t{0}.5", "G1", {"gene_symbols": "1.5"}),
+        ("G{0}\t715{0}", "G1", {"gene_symbols": "7151"}),
+        ("715{0}\t715{0}", "7151", {"gene_symbols": "7151"}),
+        ("E{0}\tchr1\tG{0}", "E1", {"column_2": "chr1", "gene_symbols": "G1"}),
+        (
+            "E{0}\tG{0}\tt{0}\t2L",
+            "E1",
+            {"gene_symbols": "G1", "feature_types": "t1", "chromosome": "2L"},
+        ),
+        ('E{0}\t"G{0}\tADT', "E1", {"gene_symbols": '"G1', "feature_types": "ADT"}),
+        ('E{0}\t"G{0}" x', "E1", {"gene_symbols": '"G1" x'}),
+        ('"E{0}"\t"5"" UTR"', "E1", {"gene_symbols": '5" UTR'}),
+        ("ENSG{0},G{0}", "ENSG1", {"gene_symbols": "G1"}),
+        ('"E{0}";"G{0}"', "E1", {"gene_symbols": "G1"}),
+        ("{0},G{0}", "G1", {"column_1": "1"}),
+        ("{0}\tENSG{0}", "ENSG1", {"column_1": "1"}),
         ("hg38\tG{0}", "G1", {"column_1": "hg38"}),
-        ("{0}\tG{0}", "G1", {"gene_symbols": "G1"}),
+        ("{0}\tG{0}", "1", {"gene_symbols": "G1"}),
         ("NA\tG{0}", "NA", {"gene_symbols": "G1"}),
         ("chr1\t{0}\t9{0}", "chr1:1-91", {}),
         ("gene {0}", "gene 1", {}),
@@ -225,7 +242,8 @@ def test_features_with_other_fields(line, index, columns, tmp_path):
         ('"x"', '"{0}" "B{0}"', "B1"),
         (",0", "{0},B{0}", "B1"),
         ("x", "{0} B{0}", "B1"),
-        ("", "B{0},donor", "B1"),
+        ("barcode,donor", "B{0},d1", "B1"),
+        ("", "AAACCTGA-{0},donor", "AAACCTGA-1"),
         ("", "AAACCTGA-{0} donor", "AAACCTGA-1"),
         ("", "donor\tAAACCTGA-{0}", "AAACCTGA-1"),
         ("", "cell {0}", "cell 1"),
@@ -239,13 +257,60 @@ def test_barcodes_however_they_were_saved(header, line, name, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("line", "name", "columns"),
+    [
+        ("{0}\tT cell {0}", "2", {"column_2": "T cell 2"}),
+        ("{0}\tAAACCTGA-{0}", "AAACCTGA-2", {"column_1": "2"}),
+        ('"{0}" "B{0}"', "B2", {"column_1": "2"}),
+    ],
+)
+def test_numbers_before_barcodes_are_kept(line, name, columns, tmp_path):
+    write_folder(tmp_path)
+    (tmp_path / "barcodes.tsv").write_text("\n".join(map(line.format, range(1, 31))))
+    obs = sl.load(tmp_path).obs
+    assert (obs.index[1], obs.iloc[1].to_dict()) == (name, columns)
+
+
+@pytest.mark.parametrize(
+    ("file", "line"),
+    [
+        ("features", "chr1:{0},000,000-{0},000,500"),
+        ("features", "chr1:{0},200,500"),
+        ("features", "{0},2-diol"),
+        ("features", "fructose-{0},6-BP"),
+        ("features", "PC 34:{0};O2"),
+        ("features", "k__Bacteria;p__Firm;g__A{0}"),
+        ("barcodes", "B{0},donor"),
+    ],
+)
+def test_names_are_not_cut_at_commas_or_semicolons(file, line, tmp_path):
+    write_folder(tmp_path)
+    axis, length = ("var", 6) if file == "features" else ("obs", 30)
+    names = [line.format(at + 1) for at in range(length)]
+    (tmp_path / f"{file}.tsv").write_text("\n".join(names))
+    with pytest.warns(UserWarning, match="one name with (commas|semicolons).*double quotes"):
+        frame = getattr(sl.load(tmp_path), axis)
+    assert (list(frame.index), list(frame)) == (names, [])
+    (tmp_path / f"{file}.tsv").write_text("\n".join(f'"{name}"' for name in names))
+    assert getattr(sl.load(tmp_path), axis).equals(frame)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
+def test_names_keep_their_letters(encoding, tmp_path):
+    write_folder(tmp_path)
+    names = ["IL-1ß", "IL-1é", "µ", "a\u2013b", "é\u2019", "IL-2é"]
+    (tmp_path / "features.tsv").write_bytes("\n".join(names).encode(encoding))
+    assert list(sl.load(tmp_path).var.index) == names
+
+
+@pytest.mark.parametrize(
     ("content", "message", "mended", "last"),
     [
         (b"a x\nb x\nc x\nd x\ne x\nf x", "put tabs", lambda s: s.replace(b" ", b"\t"), "f"),
         (b"a x\nb x\nc x\nd x\ne x\nf x", "quotes", lambda s: re.sub(b"(.+)", rb'"\1"', s), "f x"),
         (b"a\tA\nb\tB\nc\tC\nd\tD\ne\tE\nf F", "as theirs", lambda s: s.replace(b" ", b"\t"), "f"),
         (b"gene\na\nb\nc\nd\ne", "header", lambda s: s + b"\nf", "f"),
-        (b"a\nb\nc\nd\ne\n\xb5", "line 6 .*UTF-8", lambda s: s.decode("cp1252").encode(), "\xb5"),
+        (b"a\nb\nc\nd\ne\n\x81", "line 6 .*UTF-8", lambda s: s.decode("cp850").encode(), "ü"),
     ],
 )
 def test_a_doubtful_list_warns_and_the_remedy_works(content, message, mended, last, tmp_path):
@@ -262,7 +327,7 @@ def test_a_doubtful_list_warns_and_the_remedy_works(content, message, mended, la
     [
         (joined(VAR, "|").encode(), "separated by tabs"),
         (joined(VAR, "\t").encode("utf-16-le"), "Save the file as UTF-8"),
-        (b'a\n"b\nc\nd\ne\nf', "quote that isn't closed"),
+        (b'a,A\nb,"B\nc,C\nd,D\ne,E\nf,F', "quote that isn't closed"),
     ],
     ids=["bars", "utf-16", "quote"],
 )

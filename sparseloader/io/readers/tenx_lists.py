@@ -25,11 +25,13 @@ _TYPE = re.compile(
 )
 #: The words before a feature's type, the type, and the words after it.
 _SPACED_FEATURE = re.compile(rf"(.+?) ({_TYPE.pattern})(?: (.*))?", re.IGNORECASE)
-_POSITION = re.compile(r"chr\w+|[-+.\d]+")
+_CHROMOSOME = re.compile(r"chr\w+")
+_POSITION = re.compile(rf"{_CHROMOSOME.pattern}|[-+.\d]+")
 _GENE_ID = re.compile(r"(?:\w+_)?(?:ENS[A-Z]*\d+|FBgn\d+|WBGene\d+|AT\wG\d{5})(?:\.\d+)?")
 _BARCODE = re.compile(r"(?:\S*[_:.-])?[ACGT]{8,}(?:[_.-]\S*)?")
 _ID_TITLE = re.compile(r"(?i)(?:^|[ _.-]|gene|feature)ids?$")
 _CELL_RANGERS = ("gene_symbols", "feature_types", "chromosome", "start", "end")
+_MARKS = {"\t": "tabs", ",": "commas", ";": "semicolons", " ": "spaces"}
 _SAMPLE = 1000
 
 Column = Sequence[str]
@@ -41,6 +43,7 @@ class Names:
 
     path: Path
     rows: list[list[str]]
+    has_tabs: bool
 
     def fits(self, length: int) -> bool:
         n_extra = len(self.rows) - length
@@ -76,17 +79,19 @@ class Names:
                     "have several fields. Separate its fields as theirs are."
                 )
                 break
+        if header and not titles[0] and _starts_with_row_numbers(columns):
+            del columns[0], titles[0]  # as pandas and R add them
         return columns, titles[: len(columns)]
 
 
 def read_barcodes(path: Path) -> Names:
     with naming(path):
-        return Names(path, _fields(path, text.lines(path), are_features=False))
+        return _names(path, text.lines(path), are_features=False)
 
 
 def read_features(path: Path) -> Names:
     with naming(path):
-        return Names(path, _fields(path, text.lines(path), are_features=True))
+        return _names(path, text.lines(path), are_features=True)
 
 
 def frames(
@@ -104,42 +109,52 @@ def frames(
     return cells, genes
 
 
-def _fields(path: Path, lines: list[str], are_features: bool) -> list[list[str]]:
+def _names(path: Path, lines: list[str], are_features: bool) -> Names:
     """Split at tabs, or else at a mark that most lines have, unless it is part of the names."""
     data = [line for line in lines[:_SAMPLE] if not line.startswith("#")]
+    top = data[:1]
     # The first may be a header, with fewer fields. A very short list can't spare a whole line.
     if len(data) > 3 or (len(data) > 1 and not re.search("[\t,; ]", data[0])):
         del data[0]
     bare = [re.sub(r'"[^"]*"', "_", line).strip(" ") for line in data]
-    marks = [mark for mark in "\t,; " if 2 * sum(mark in line for line in bare) > len(bare)]
+    marks = [mark for mark in _MARKS if 2 * sum(mark in line for line in bare) > len(bare)]
     mark = [*marks, "\t"][0]
     has_types = mark == " " and are_features and _mostly(_SPACED_FEATURE.fullmatch, bare)
-    if has_types or (mark != "\t" and not _separates(mark, data, are_features, path)):
+    if has_types or (mark != "\t" and not _separates(mark, top, data, are_features, path)):
         mark = "\t"
     rows = text.fields(lines, mark)
     if are_features and _mostly(lambda row: _SPACED_FEATURE.fullmatch(" ".join(row)), rows):
-        return _with_spaces_split(rows)
-    return rows
+        rows = _with_spaces_split(rows)
+    return Names(path, rows, has_tabs="\t" in marks)
 
 
-def _separates(mark: str, lines: list[str], are_features: bool, path: Path) -> bool:
+def _separates(mark: str, top: list[str], lines: list[str], are_features: bool, path: Path) -> bool:
+    """Whether the lines show that `mark` is between fields. ``1,2-diol`` is one name."""
     rows = [row for row in text.fields(lines, mark) if len(row) > 1]
     firsts = [row[0] for row in rows]
-    are_distinct = len(set(firsts)) == len(firsts)
     if not rows or _mostly(lambda row: all(map(text.is_number, row)), rows):
         return False  # a spot's position, such as "10,20"
-    if mark != " ":
-        return are_features or are_distinct or _mostly(_has_evident_fields, rows)
-    are_numbered = are_distinct and all(map(text.is_number, firsts))
-    if are_numbered or _mostly(_has_evident_fields, rows) or '" "' in lines[0]:
+    are_numbered = len(set(firsts)) == len(firsts) and all(map(text.is_number, firsts))
+    if mark == " ":
+        is_table = are_numbered or '" "' in lines[0]
+    else:
+        first = [*text.fields(top, mark), [""]][0]
+        has_titles = not first[0] or any(map(text.is_heading, {*first} - {*rows[-1]}))
+        is_table = (
+            (are_numbered and first[0] == "0")
+            or (len(first) > 1 and has_titles)
+            or any(re.search(f'"{mark}|{mark} ?"', line) for line in lines)
+            or _mostly(lambda row: any(map(_TYPE.fullmatch, row)), rows)
+        )
+    if is_table or _mostly(_has_evident_fields, rows):
         return True
     if _mostly(lambda line: "Gene Expression" in line, lines):
         raise FormatError(f"its fields must be separated by tabs, and it has {lines[0][:80]!r}")
-    if 2 * len(set(firsts)) > len(firsts) + 1:
+    if (are_features and mark != " ") or 2 * len(set(firsts)) > len(firsts) + 1:
         warn(
-            f"{path}: each line, such as {lines[0][:80]!r}, is read as one name with spaces. If "
-            "those are several fields, put tabs between them. If not, put each name in double "
-            "quotes."
+            f"{path}: each line, such as {lines[0][:80]!r}, is read as one name with "
+            f"{_MARKS[mark]}. If those are several fields, put tabs between them. If not, put "
+            "each name in double quotes."
         )
     return False
 
@@ -149,7 +164,7 @@ def _has_evident_fields(row: Sequence[str]) -> bool:
         row[0] == row[1]
         or _BARCODE.fullmatch(row[0])
         or any(map(_GENE_ID.fullmatch, row[:2]))
-        or _is_interval(row)
+        or (_is_interval(row) and row[0].isalnum())  # and not "chr1:1,000,500"
     )
 
 
@@ -181,13 +196,12 @@ def _has_two_names(field: str) -> bool:
 
 def _obs(names: Names, length: int) -> pd.DataFrame:
     columns, _ = names.columns(length)
-    if _starts_with_row_numbers(columns):
-        del columns[0]
     # Distinct text in the first field is the cell's name, even beside a barcode.
     if _tells_apart(columns[0]) and not _mostly(text.is_number, columns[0]):
         return _frame(columns, 0, {})
     barcodes = [at for at, column in enumerate(columns) if _mostly(_BARCODE.fullmatch, column)]
-    return _frame(columns, [*barcodes, 0][0], {})
+    is_numbered = not names.has_tabs and _starts_with_row_numbers(columns)
+    return _frame(columns, [*barcodes, int(is_numbered)][0], {})
 
 
 def _var(names: Names, length: int) -> pd.DataFrame:
@@ -199,12 +213,11 @@ def _var(names: Names, length: int) -> pd.DataFrame:
         peaks = ["{}:{}-{}".format(*row) for row in zip(*columns, strict=True)]
         columns = [peaks, peaks, ["Peaks"] * length] if is_bed else [peaks, *columns[3:]]
         return _frame(columns, 0, {1: "gene_symbols", 2: "feature_types"} if is_bed else {})
-    if _starts_with_row_numbers(columns) and not _is_cell_rangers(columns):
-        columns, titles = columns[1:], titles[1:]
-        if len(columns) == 1 and not _mostly(_GENE_ID.fullmatch, columns[0]):
-            columns, titles = columns * 2, ["", ""]  # the numbers may have stood for IDs
-    index, roles = _roles(columns, titles)
-    var = _frame(columns, index, roles)
+    # Before a tab, numbers are IDs, unless all three of Cell Ranger's fields follow them.
+    may_be_numbered = not names.has_tabs or _is_cell_rangers(columns[1:])
+    skip = int(may_be_numbered and _starts_with_row_numbers(columns))
+    index, roles = _roles(columns[skip:], titles[skip:])
+    var = _frame(columns, skip + index, {skip + at: role for at, role in roles.items()})
     if "feature_types" in var:  # text copied from a web page has no-break spaces
         var["feature_types"] = [kind.replace("\xa0", " ") for kind in var["feature_types"]]
     return var
@@ -213,7 +226,9 @@ def _var(names: Names, length: int) -> pd.DataFrame:
 def _roles(columns: list[Column], titles: list[str]) -> tuple[int, dict[int, str]]:
     """Which column has the features' IDs, and the names of those others that can be told."""
     has_positions = len(columns) > 5 or _mostly(_POSITION.fullmatch, [*columns[3:], ()][0])
-    usual = dict(enumerate(_CELL_RANGERS if has_positions else _CELL_RANGERS[:2], 1))
+    usual = dict(
+        enumerate(_CELL_RANGERS if has_positions or not any(titles) else _CELL_RANGERS[:2], 1)
+    )
     if _is_cell_rangers(columns) and not _ID_TITLE.search(titles[1]):
         return 0, usual
     every = range(len(columns))
@@ -223,9 +238,13 @@ def _roles(columns: list[Column], titles: list[str]) -> tuple[int, dict[int, str
     ids = [at for at in labels if _mostly(_GENE_ID.fullmatch, columns[at])]
     index = [*ids, *(at for at in labels if _ID_TITLE.search(titles[at])), *labels, 0][0]
     symbols = [at for at in labels if at != index and not _mostly(text.is_number, columns[at])]
-    if index == 0 and len(every) > 1 and 1 not in kinds and _may_be_symbols(columns[1]):
-        symbols.append(1)  # which repeat, as beside the IDs of transcripts
-    if (index, symbols[:1]) == (0, [1]) and len(every) > 2 and _may_be_types(columns[2]):
+    # Where no header says otherwise, the fields are in Cell Ranger's order.
+    if index == 0 and len(every) > 1 and 1 not in kinds:
+        if not titles[1] and not _mostly(_CHROMOSOME.fullmatch, columns[1]):
+            symbols = [1]
+        elif not _mostly(_POSITION.fullmatch, columns[1]):
+            symbols.append(1)  # which repeat, as beside the IDs of transcripts
+    if (index, symbols[:1]) == (0, [1]) and len(every) > 2 and _may_be_types(columns[2], titles[2]):
         kinds.append(2)
     roles = dict.fromkeys(symbols[:1], "gene_symbols") | dict.fromkeys(kinds[:1], "feature_types")
     return index, usual | roles if kinds[:1] == [2] and {index, *symbols[:1]} == {0, 1} else roles
@@ -238,7 +257,9 @@ def _is_cell_rangers(columns: list[Column]) -> bool:
 
 
 def _starts_with_row_numbers(columns: list[Column]) -> bool:
-    return len(columns) > 1 and _tells_apart(columns[1]) and is_counter(pd.Index(columns[0]))
+    if len(columns) < 2 or _is_cell_rangers(columns):
+        return False
+    return _tells_apart(columns[1]) and is_counter(pd.Index(columns[0]))
 
 
 def _may_name_features(column: Column, at: int) -> bool:
@@ -247,13 +268,9 @@ def _may_name_features(column: Column, at: int) -> bool:
     return _tells_apart(column) and (at == 0 or not _mostly(_POSITION.fullmatch, column))
 
 
-def _may_be_symbols(column: Column) -> bool:
-    return len(set(column)) > (len(column) > 2) and not _mostly(_POSITION.fullmatch, column)
-
-
-def _may_be_types(column: Column) -> bool:
+def _may_be_types(column: Column, title: str) -> bool:
     is_few = len(set(column)) <= max(3, min(16, len(column) - 1))
-    return is_few and not _mostly(_POSITION.fullmatch, column)
+    return (is_few or not title) and not _mostly(_POSITION.fullmatch, column)
 
 
 def _tells_apart(column: Column) -> bool:

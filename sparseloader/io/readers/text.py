@@ -38,6 +38,12 @@ _DECOMPRESSORS: dict[bytes, Any] = {
     b"\xfd7zXZ": lzma.open,
 }
 _GAPS = ("NA", "NAN", "N/A", "NULL", "NONE", "INF")
+#: Excel on Windows saves lists in cp1252, and released programs read those.
+_AS_CP1252 = "sparseloader.cp1252"
+codecs.register_error(
+    _AS_CP1252,
+    lambda e: (e.object[e.start : e.end].decode("cp1252", "replace"), e.end),  # type: ignore[union-attr]
+)
 
 
 @contextmanager
@@ -54,11 +60,11 @@ def decompressed(path: Path) -> Iterator[io.BufferedReader]:
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[IO[str]]:
+def opened(path: Path, errors: str = "replace") -> Iterator[IO[str]]:
     with decompressed(path) as stream:
         # Released programs read what Excel and PowerShell save as UTF-16, which says so itself.
         is_wide = stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        with io.TextIOWrapper(stream, "utf-16" if is_wide else "utf-8-sig", "replace") as file:
+        with io.TextIOWrapper(stream, "utf-16" if is_wide else "utf-8-sig", errors) as file:
             yield file
 
 
@@ -90,7 +96,7 @@ def bad_line(number: int, line: str, problem: str) -> FormatError:
 def lines(path: Path) -> list[str]:
     """The lines of a list of names that aren't blank."""
     found: list[str] = []
-    with opened(path) as file:
+    with opened(path, _AS_CP1252) as file:
         for first, chunk in chunks(file):
             if (at := chunk.find("\0")) >= 0 or (at := chunk.find(_UNDECODED)) >= 0:
                 number = chunk.count("\n", 0, at)
@@ -105,6 +111,8 @@ def lines(path: Path) -> list[str]:
 
 def fields(lines: Sequence[str], separator: str) -> list[list[str]]:
     """Each line's fields, without quotes or padding. All stay text: ``NA`` is a gene's name."""
+    if separator == "\t":  # no name holds a tab, so a stray quote is just part of a name
+        return [[_unquoted(field.strip()) for field in line.split("\t")] for line in lines]
     padding = None if separator == " " else " "
     reader = csv.reader(
         (line.strip(padding) for line in lines), delimiter=separator, skipinitialspace=True
@@ -123,6 +131,11 @@ def fields(lines: Sequence[str], separator: str) -> list[list[str]]:
             "or is too long for a name"
         )
     return [row for row in rows if any(row)]
+
+
+def _unquoted(field: str) -> str:
+    is_quoted = len(field) > 1 and field[0] == field[-1] == '"'
+    return field[1:-1].replace('""', '"') if is_quoted else field
 
 
 def is_heading(field: str) -> bool:
