@@ -16,7 +16,7 @@ from ..folder.writing import Progress, write_folder
 from ..kernels.csr import accumulator_type
 from ..store.store import CSRStore
 from .opening import Options, as_folder, as_path, is_packed, is_path, open_source, paths_of
-from .source import Source, require_columns
+from .source import Source
 
 _SAMPLE = 256
 _OTHER_SUFFIXES = (
@@ -91,8 +91,6 @@ def write_store(
                 "format go through load(...).to_anndata(), as in .to_anndata().write_h5ad(path)."
             )
         opened = open_source(source, options, scratch)
-        if packed:
-            require_columns(opened)
         write_folder(opened, folder, bool(packed), progress)
     return out
 

@@ -20,7 +20,7 @@ from ..store.views.steps import Chain
 from . import fitting
 from .opening import Options, as_folder, is_packed, open_source
 from .readers.store_folder import as_source, load_tier
-from .source import Source, choose_obsm, require_columns
+from .source import Source, choose_obsm
 
 
 def load(
@@ -156,7 +156,6 @@ def _annotated(store: CSRStore, options: Options) -> CSRStore:
 
 def _build(source: Source, packed: bool, device: torch.device) -> Layout:
     if packed:
-        require_columns(source)
         return pack(source.blocks, source.shape[1], device)
     return stream_plain(source.blocks, source.shape, source.stored, device)
 

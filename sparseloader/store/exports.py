@@ -35,7 +35,7 @@ def to_torch(matrix: Matrix) -> Tensor:
 def to_cupy(matrix: Matrix) -> Any:
     if matrix.device.type != "cuda":
         advice = "Call to('cuda') first." if torch.cuda.is_available() else _FROM_THE_CPU
-        raise ValueError(f"to_cupy() needs a store on a cuda GPU, not on {matrix.device}. {advice}")
+        raise ValueError(f"to_cupy() needs a store on a GPU, not on {matrix.device}. {advice}")
     import cupy
     import cupyx.scipy.sparse
 

@@ -33,7 +33,8 @@ def test_rivals_make_the_right_batches(mode, dtype, normalised):
         for name, contender in contenders.items():
             job.check(name, contender)
     assert list(contenders) == ["portable back end", "torch COO", "zero, then scatter"]
-    assert [blocks for _, blocks in launches] == [16, 16, 16, 8]  # a trial, then the epoch
+    scatters = [blocks for name, blocks in launches if name.startswith("scatter<")]
+    assert scatters == [16, 16, 16, 8]  # a trial, then the epoch
 
 
 def test_without_cupy_only_torchs_rivals_run():

@@ -156,7 +156,7 @@ def test_annotations_in_another_order_warn(given, mmap, folder):
     sl.load(folder, mmap=mmap, **given(1))
 
 
-@pytest.mark.parametrize("options", [{"columns": [0]}, {"packed": True}, {"join": "outer"}])
+@pytest.mark.parametrize("options", [{"columns": [0]}, {"join": "outer"}])
 def test_a_claim_of_too_many_columns_is_refused_at_once(options, tmp_path, monkeypatch):
     monkeypatch.setattr(devices, "free_bytes", lambda device: 1 << 30)
     paths = [tmp_path / "wide.npz", tmp_path / "narrow.npz"]

@@ -120,7 +120,7 @@ def test_the_fused_gather(monkeypatch, n_columns, value_type, dtype, streamed):
 
         memory = torch.full((expected.size + 128,), 77, dtype=dtype)
         out = memory[32 + trial :][: expected.size].view(expected.shape)
-        gather_packed.gather_packed(packed, form, dtype, torch.float32)(torch.tensor(chosen), out)
+        gather_packed(packed, form, dtype, torch.float32)(torch.tensor(chosen), out)
         tolerance = 0 if form.is_identity else TOLERANCE[dtype]
         expected = torch.from_numpy(expected).to(dtype)
         torch.testing.assert_close(out, expected, rtol=tolerance, atol=4 * tolerance)

@@ -352,7 +352,8 @@ def test_a_copy_is_a_loader_of_its_own(device, clone):
 def test_a_pickle_made_on_one_rank_does_not_keep_that_rank(monkeypatch):
     loader = sl.SparseLoader(labelled()[0], 10)
     with monkeypatch.context() as patch:
-        patch.setattr("sparseloader.loader.ranks.process_group", lambda: (1, 2))
+        for name, value in {"is_initialized": True, "get_rank": 1, "get_world_size": 2}.items():
+            patch.setattr(torch.distributed, name, lambda value=value: value)
         assert len(loader) == 6
         saved = pickle.dumps(loader)
     assert flat(rows_of(pickle.loads(saved))) == list(range(103))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -20,6 +21,7 @@ from .loader import OURS, compare
 
 ALONE = "sparseloader, one thread"
 _BATCH_SIZE = 128
+_SPIN_SECONDS = 0.04
 # It ends with its input, so it can't outlive this process, even if that is killed.
 _SPINNER = """
 import os, sys, threading
@@ -37,7 +39,8 @@ def run(settings: Settings) -> Iterator[Comparison]:
             job = Job(workload.matrix(), batch_size, cpu, settings.dtype)
             ours = {OURS: sparseloader(job, store), ALONE: _on_one_thread(sparseloader(job, store))}
             with busy_core():
-                timed = compare(job, ours, settings.repeats, workload=workload.name, core="busy")
+                case = {"workload": workload.name, "core": "busy"}
+                timed = compare(job, ours, settings.repeats, None, _settle, **case)
             ratio = timed.seconds[ALONE] / timed.seconds[OURS]
             yield replace(timed, extras={OURS: {"x one thread": ratio}})
 
@@ -57,6 +60,11 @@ def busy_core() -> Iterator[subprocess.Popen[bytes]]:
                 raise RuntimeError("the program that kept a core busy ended early")
         finally:
             child.kill()
+
+
+def _settle() -> None:
+    """torch's threads spin on after the floor, on the core that the next contender needs."""
+    time.sleep(_SPIN_SECONDS)
 
 
 def _on_one_thread(contender: Contender) -> Contender:

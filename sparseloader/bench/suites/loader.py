@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -48,6 +48,7 @@ def compare(
     contenders: Mapping[str, Contender],
     repeats: int,
     beside: Mapping[str, Contender] | None = None,
+    before_each: Callable[[], object] | None = None,
     **case: Any,
 ) -> Comparison:
     """Check and time `contenders`, the baselines and the floor.
@@ -59,7 +60,7 @@ def compare(
         job.check(name, contender)
     everyone = {**contenders, **(beside or {}), **baselines}
     runs = {name: drain(contender) for name, contender in everyone.items()}
-    seconds = race(runs | {FLOOR: floor(job)}, repeats, job.device)
+    seconds = race(runs | {FLOOR: floor(job)}, repeats, job.device, before_each)
     case |= {
         "batch": job.batch_size,
         "values": "normalised" if job.normalised else "raw",

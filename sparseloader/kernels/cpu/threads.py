@@ -9,8 +9,8 @@ Meanwhile, after a fork, and where torch has no OpenMP, helpers of our own stand
 posts a job on a board and starts on it at once. A helper that gets to run in time joins in. When
 the work runs out, the caller closes the job, and waits only for those that joined. Between jobs a
 helper yields its core, so that the system has little cause to stop it in the middle of one, and it
-soon goes to sleep. One that keeps missing jobs has no core, and rests for a while: it would only
-draw the other program onto the caller's. Helpers are bare system threads that never take the GIL.
+soon goes to sleep. One that misses a job, or wakes on the caller's core, has no core of its own and
+rests for a while. Helpers are bare system threads that never take the GIL.
 
 Either way a job is one call without the GIL, so Ctrl-C can't leave a thread writing to memory
 that the caller has freed.
@@ -44,7 +44,7 @@ from .numbers import inlined
 #: Under this many bytes touched, waking other threads costs more than it saves.
 _PARALLEL_BYTES = 1 << 17
 #: Seconds in which a sleeping thread should wake, and the longest that the team is put aside.
-_FAIR_WAIT, _LONGEST_PAUSE = 500e-6, 5.0
+_FAIR_WAIT, _LONGEST_PAUSE = 500e-6, 20.0
 _PAUSE_FOR_A_WAIT = 500
 _MAX_HELPERS = 1023
 #: How often an idle helper yields before it sleeps. That spans the Python between two batches.
@@ -59,10 +59,10 @@ _SPINS = 100_000
 # A board is an array of int64. `_STATE` counts the helpers inside the job in its low bits. Above
 # them is a serial number, odd while the job is open. Each helper has a seat: its number, a
 # lock to sleep on, whether it does, and the first job that it may be woken for.
-_STATE, _FUNCTION, _ARGUMENT, _WANTED, _WAKES_ALL = range(5)
-_YIELD, _ACQUIRE, _RELEASE, _START_TEAM, _END_TEAM, _CLOCK, _CLOCK_ID = range(8, 15)
+_STATE, _FUNCTION, _ARGUMENT, _WANTED, _WAKES_ALL, _CALLERS_CORE = range(6)
+_YIELD, _ACQUIRE, _RELEASE, _START_TEAM, _END_TEAM, _CLOCK, _CLOCK_ID, _GET_CORE = range(8, 16)
 _TIMES, _SEATS = 16, 24
-_NUMBER, _LOCK, _ASLEEP, _WAKES_FOR, _SEAT = 0, 1, 2, 3, 8
+_NUMBER, _LOCK, _ASLEEP, _WAKES_FOR, _CORE, _SEAT = 0, 1, 2, 3, 4, 8
 _SERIAL = 1 << 16
 
 #: The signature of every function that threads run.
@@ -95,7 +95,7 @@ class Threads:
         self._idle_boards: list[_Board] = []
         # A fork keeps OpenMP's record of its threads but not the threads, and the next job hangs.
         self._team = None if _is_a_fork() else openmp_team()
-        self._team_paused_until = 0.0
+        self._team_paused_until = self._pause = 0.0
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._after_fork)
 
@@ -112,8 +112,11 @@ class Threads:
             if self._team is None or time.monotonic() < self._team_paused_until:
                 board.run_with_helpers(function, argument, n_threads)
             elif (waited := board.run_on_team(function, argument, n_threads)) > _FAIR_WAIT:
-                pause = min(_PAUSE_FOR_A_WAIT * (waited - _FAIR_WAIT), _LONGEST_PAUSE)
-                self._team_paused_until = time.monotonic() + pause
+                now, pause = time.monotonic(), _PAUSE_FOR_A_WAIT * (waited - _FAIR_WAIT)
+                if now < self._team_paused_until + self._pause:  # it is still as bad
+                    pause = max(pause, 2 * self._pause)
+                self._pause = min(pause, _LONGEST_PAUSE)
+                self._team_paused_until = now + self._pause
         finally:
             self._idle_boards.append(board)
 
@@ -137,6 +140,8 @@ class _Board:
         words[_YIELD] = _address(_yield_function())
         words[_ACQUIRE] = _address(ctypes.pythonapi.PyThread_acquire_lock)
         words[_RELEASE] = _address(ctypes.pythonapi.PyThread_release_lock)
+        if sys.platform == "linux" and hasattr(ctypes.CDLL(None), "getcpu"):
+            words[_GET_CORE] = _address(ctypes.CDLL(None).getcpu)
         if team is not None:
             words[_START_TEAM], words[_END_TEAM] = map(_address, team)
             words[_CLOCK] = _address(ctypes.CDLL(None).clock_gettime)
@@ -206,6 +211,8 @@ def _on_team(board: Pointer) -> None:
 @inlined
 def _post(board: Pointer) -> None:
     state = advance(board, _STATE)
+    if board[_GET_CORE]:
+        call_address(board[_GET_CORE], address(advance(board, _CALLERS_CORE)), 0, 0)
     serial = atomic_add(state, _SERIAL) // _SERIAL + 1
     for helper in range(board[_WANTED]):
         seat = advance(board, _SEATS + _SEAT * helper)
@@ -225,6 +232,14 @@ def _post(board: Pointer) -> None:
 
 
 @inlined
+def _shares_the_callers_core(board: Pointer, seat: Pointer) -> bool:
+    if not board[_GET_CORE]:
+        return False
+    call_address(board[_GET_CORE], address(advance(seat, _CORE)), 0, 0)
+    return seat[_CORE] == board[_CALLERS_CORE]
+
+
+@inlined
 def _serve(seat: Pointer) -> None:
     board = advance(seat, -_SEATS - _SEAT * seat[_NUMBER])
     state, asleep = advance(board, _STATE), advance(seat, _ASLEEP)
@@ -234,7 +249,7 @@ def _serve(seat: Pointer) -> None:
         seen = atomic_read(state)
         serial = seen // _SERIAL
         is_wanted = seat[_NUMBER] < atomic_read(advance(board, _WANTED))
-        if serial == expected and is_wanted:
+        if serial == expected and is_wanted and not _shares_the_callers_core(board, seat):
             if atomic_swap(state, seen, seen + 1):  # it fails if the job has closed since
                 call_address(board[_FUNCTION], board[_ARGUMENT], 0, 0)
                 atomic_add(state, -1)
@@ -243,7 +258,7 @@ def _serve(seat: Pointer) -> None:
             call_address(board[_YIELD], 0, 0, 0)
             idle += 1
         else:
-            if serial > expected and is_wanted:
+            if serial >= expected and is_wanted:
                 rest = min(2 * rest + 1, _LONGEST_REST)
                 seat[_WAKES_FOR] = serial + 2 * rest
             # A job posted just now may find it still awake, and is then done without it.
