@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: scripts/test.sh [PYTEST ARGUMENT...]
+# Usage: scripts/test.sh [--quick] [PYTEST ARGUMENT...]
 # Sets everything up and runs the tests. SPARSELOADER_CORPUS may name a folder of real files.
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
@@ -8,5 +8,16 @@ if [ -n "${SPARSELOADER_CORPUS:-}" ]; then
     SPARSELOADER_CORPUS=$(cd "$SPARSELOADER_CORPUS" && pwd)
 fi
 cd "$root"
+if [ "${1:-}" = --quick ]; then
+    # What runs in this one process on the CPU: no CUDA check, framework, rank or worker.
+    exec "$venv/bin/python" -m pytest -m "not gpu and not emulated" "${@:2}" \
+        tests/store/test_{store,views,operators,reductions,packed,names}.py \
+        tests/loader/test_{samplers,plan,batches,outputs,sampling,resume,shards}.py \
+        tests/loader/test_{chains,extending,released_states}.py \
+        tests/kernels/test_{memory,threads,rank,unpack}.py \
+        tests/folder/test_{folder,released}.py \
+        tests/io/test_{memory,anndata_files,bare_files,tenx,joining,readers}.py \
+        tests/ops/test_{products,aggregation,slices}.py
+fi
 # Where there is no GPU, the tests that need one run on a simulation.
 exec "$venv/bin/python" -m pytest -p tests.cuda.simulated_gpu --quick-simulation "$@"

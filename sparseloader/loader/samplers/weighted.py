@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...kernels.cpu.compiler import launch
+from ...kernels.cpu.compiler import claim, launch
 from ...kernels.cpu.intrinsics import Pointer, advance, prefetch
 from ...kernels.cpu.numbers import inlined
+from ...kernels.cpu.threads import threads_for
 from ...store.labels import encode_labels
 from ...store.store import CSRStore
 from .shuffled import derive_key, uniform
@@ -20,6 +21,7 @@ from .shuffled import derive_key, uniform
 _GUIDED_ROWS = 4
 #: How many draws early the search asks for the sums, and twice as early for the guide.
 _AHEAD = 16
+_GRAIN = 2048
 
 
 class Weighted:
@@ -43,7 +45,8 @@ class Weighted:
     def rows(self, units: np.ndarray, epoch: int) -> np.ndarray:
         draws, rows = uniform(units, derive_key(self._seed, epoch)), np.empty(len(units), np.int64)
         arrays = map(torch.from_numpy, (self._sums, self._guide, draws, rows))
-        launch(_search, 1, *arrays, len(self._sums), len(self._guide) - 1, len(rows))
+        n_threads = threads_for(64 * len(rows))  # a draw reads about a cache line
+        launch(_search, n_threads, *arrays, len(self._sums), len(self._guide) - 1, len(rows))
         return rows
 
 
@@ -52,17 +55,20 @@ def _search(
     work: Pointer, sums: Pointer, guide: Pointer, draws: Pointer, rows: Pointer,
     n_rows: int, guide_size: int, count: int,
 ) -> None:  # fmt: skip
-    for k in range(count):
-        prefetch(advance(guide, int(draws[min(k + 2 * _AHEAD, count - 1)] * guide_size)))
-        soon = advance(guide, int(draws[min(k + _AHEAD, count - 1)] * guide_size))
-        prefetch(advance(sums, soon[0]))
-        prefetch(advance(sums, soon[1]))
-        bounds, target = advance(guide, int(draws[k] * guide_size)), draws[k] * sums[n_rows - 1]
-        row, left = bounds[0], bounds[1] - bounds[0]
-        while left > 1:  # the answer is from `row` to `row + left`
-            half = left >> 1
-            row, left = row + half * (sums[row + half - 1] <= target), left - half
-        rows[k] = row + (sums[row] <= target)
+    first, last = claim(work, count, _GRAIN)
+    while first < last:
+        for k in range(first, last):
+            prefetch(advance(guide, int(draws[min(k + 2 * _AHEAD, count - 1)] * guide_size)))
+            soon = advance(guide, int(draws[min(k + _AHEAD, count - 1)] * guide_size))
+            prefetch(advance(sums, soon[0]))
+            prefetch(advance(sums, soon[1]))
+            bounds, target = advance(guide, int(draws[k] * guide_size)), draws[k] * sums[n_rows - 1]
+            row, left = bounds[0], bounds[1] - bounds[0]
+            while left > 1:  # the answer is from `row` to `row + left`
+                half = left >> 1
+                row, left = row + half * (sums[row + half - 1] <= target), left - half
+            rows[k] = row + (sums[row] <= target)
+        first, last = claim(work, count, _GRAIN)
 
 
 def sampling_weights(
