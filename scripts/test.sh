@@ -19,5 +19,8 @@ if [ "${1:-}" = --quick ]; then
         tests/io/test_{memory,anndata_files,bare_files,tenx,joining,readers}.py \
         tests/ops/test_{products,aggregation,slices}.py
 fi
+# Files run side by side, so idle OpenMP threads must not spin; `-n 0` gives one process.
+export OMP_WAIT_POLICY=passive
 # Where there is no GPU, the tests that need one run on a simulation.
-exec "$venv/bin/python" -m pytest -p tests.cuda.simulated_gpu --quick-simulation "$@"
+exec "$venv/bin/python" -m pytest -n auto --maxprocesses 4 --dist loadfile \
+    -p tests.cuda.simulated_gpu --quick-simulation "$@"
