@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -61,17 +61,31 @@ def require_distinct_keys(keys: list[str]) -> None:
 
 
 def batch_matrices(
-    stores: dict[str, CSRStore], output: str, dtype: torch.dtype, max_length: int | None
+    stores: dict[str, CSRStore], output: Any, dtype: Any, max_length: Any, device: torch.device
 ) -> dict[str, BatchMatrix]:
-    first = next(iter(stores))
-    return {
-        key: BatchMatrix(
-            store._matrix,
-            choose_output(store._matrix, output, dtype, max_length),
-            _pairing(stores, first, key),
+    """Each store with its output. The three options are each one value, or a mapping by key."""
+    outputs = _by_key("output", output, "dense", stores)
+    dtypes = _by_key("dtype", dtype, torch.float32, stores)
+    lengths = _by_key("max_length", max_length, None, stores)
+    ranked = [key for key, name in outputs.items() if isinstance(name, str) and name == "ranked"]
+    if ranked and not isinstance(max_length, Mapping):
+        lengths = {key: max_length if key in ranked else None for key in stores}
+    first, matrices = next(iter(stores)), {}
+    for key, store in stores.items():
+        made = choose_output(store._matrix, outputs[key], dtypes[key], lengths[key])
+        _require_possible(store, outputs[key], dtypes[key], device)
+        matrices[key] = BatchMatrix(store._matrix, made, _pairing(stores, first, key))
+    return matrices
+
+
+def _by_key(argument: str, given: Any, default: Any, keys: Collection[str]) -> dict[str, Any]:
+    if not isinstance(given, Mapping):
+        return dict.fromkeys(keys, given)
+    if unknown := [key for key in given if key not in keys]:
+        raise KeyError(
+            f"{argument} names {listing(unknown)}, and the loader's matrices are {listing(keys)}"
         )
-        for key, store in stores.items()
-    }
+    return {key: given.get(key, default) for key in keys}
 
 
 def _pairing(stores: dict[str, CSRStore], first: str, other: str) -> np.ndarray | None:
@@ -109,14 +123,13 @@ def _pairing(stores: dict[str, CSRStore], first: str, other: str) -> np.ndarray 
     return None
 
 
-def require_possible(
-    stores: Iterable[CSRStore], output: str, dtype: torch.dtype, device: torch.device
+def _require_possible(
+    store: CSRStore, output: Any, dtype: torch.dtype, device: torch.device
 ) -> None:
     """Raise `ValueError` if `device` lacks a kind of tensor that these batches need."""
-    for store in stores:
-        require_values(device, store._matrix.layout.value_type)
+    require_values(device, store._matrix.layout.value_type)
     require_support(device, dtype, "This dtype", "Ask for torch.float32.")
-    if output == "csr":
+    if isinstance(output, str) and output == "csr":
         require_support(device, torch.sparse_csr, "output='csr'", "Use 'dense' or 'ranked'.")
 
 

@@ -21,7 +21,6 @@ from .arguments import (
     batch_matrices,
     named_stores,
     require_distinct_keys,
-    require_possible,
     require_room,
 )
 from .batches import Batch, Batches
@@ -66,10 +65,12 @@ class SparseLoader(IterableDataset[Batch]):
         Draw each epoch with replacement: in proportion to one weight for each row of the store,
         or equally from each label of the `obs` column `balance`.
     dtype
-        The type of the matrix's values in a batch.
+        The type of the matrix's values in a batch, or a dict of them by batch key.
     output, max_length
-        ``"dense"``; ``"csr"`` for a torch CSR tensor; or ``"ranked"`` for each row's
-        `max_length` largest values, as a named tuple of `columns`, `values` and `mask`.
+        ``"dense"``; ``"csr"`` for a torch CSR tensor; ``"store"`` for a small `CSRStore`; a
+        `Tokens`; or ``"ranked"`` for each row's `max_length` largest values, as a named tuple of
+        `columns`, `values` and `mask`. Each may be a dict by batch key, and the keys left out
+        get the default.
     device
         Where batches are made; by default, where the store is.
     block_size
@@ -114,9 +115,9 @@ class SparseLoader(IterableDataset[Batch]):
         rows: Any = None,
         weights: Any = None,
         balance: str | None = None,
-        dtype: torch.dtype = torch.float32,
-        output: str = "dense",
-        max_length: int | None = None,
+        dtype: torch.dtype | Mapping[str, torch.dtype] = torch.float32,
+        output: Any = "dense",
+        max_length: int | Mapping[str, int] | None = None,
         device: DeviceLike = None,
         block_size: int = 1,
         rank: int | None = None,
@@ -147,8 +148,7 @@ class SparseLoader(IterableDataset[Batch]):
         obs, obsm = keyed(obs, "obs"), keyed(obsm, "obsm")
         require_distinct_keys([*stores, "index", *obs, *obsm])
         target = first._matrix.layout.loader_device if device is None else resolve_device(device)
-        matrices = batch_matrices(stores, output, dtype, max_length)
-        require_possible(stores.values(), output, dtype, target)
+        matrices = batch_matrices(stores, output, dtype, max_length, target)
         largest_batch = min(batching.batch_size, length)
         require_room(matrices.values(), largest_batch, target)
         shard = first._matrix.shard
