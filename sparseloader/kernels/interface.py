@@ -18,9 +18,10 @@ from .packed import PackedRows
 Gather = Callable[[Tensor, Tensor], None]
 
 #: ``run(rows, offsets, columns, values)`` writes the stored entries of ``y[rows]``, end to end.
-#: `rows` is int64 and in range. `offsets` is int64 `[len(rows) + 1]`, fits those rows' lengths and
-#: may start anywhere: row `k` is written from ``offsets[k] - offsets[0]`` on. `columns`, which is
-#: int64, and `values` are ``offsets[-1] - offsets[0]`` long. It never waits for the device.
+#: `rows` is int64 and in range. `offsets` is int64 `[len(rows) + 1]`, gives each row its length
+#: or none, and may start anywhere: row `k` is written from ``offsets[k] - offsets[0]`` on.
+#: `columns`, which is int64, and `values` are ``offsets[-1] - offsets[0]`` long. It never waits for
+#: the device.
 SparseRows = Callable[[Tensor, Tensor, Tensor, Tensor], None]
 
 

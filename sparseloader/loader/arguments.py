@@ -72,7 +72,7 @@ def batch_matrices(
         lengths = {key: max_length if key in ranked else None for key in stores}
     first, matrices = next(iter(stores)), {}
     for key, store in stores.items():
-        made = choose_output(store._matrix, outputs[key], dtypes[key], lengths[key])
+        made = choose_output(store, outputs[key], dtypes[key], lengths[key])
         _require_possible(store, outputs[key], dtypes[key], device)
         matrices[key] = BatchMatrix(store._matrix, made, _pairing(stores, first, key))
     return matrices

@@ -121,7 +121,10 @@ class Batches:
             for key, memory in self._memory.items()
         }
         make = partial(self._make, contexts=contexts, in_worker=in_worker)
-        with closing(_Queue(self, rows_of, steps)) as queue:
+        matrices = {
+            k: m._replace(matrix=m.matrix.in_epoch(epoch)) for k, m in self.matrices.items()
+        }
+        with closing(_Queue(self, partial(self.fetch, matrices, rows_of), steps)) as queue:
             if self.device.type == "cuda":
                 yield from self._on_streams(queue, make)
                 return
@@ -151,19 +154,26 @@ class Batches:
                 queue.look_ahead()  # now that the GPU has work
                 yield batch.pop()
 
-    def fetch(self, rows_of: RowsOf, task: tuple[range, PinnedBuffer | None]) -> _Steps:
+    def fetch(
+        self,
+        matrices: dict[str, BatchMatrix],
+        rows_of: RowsOf,
+        task: tuple[range, PinnedBuffer | None],
+    ) -> _Steps:
         """All the host's work for some steps."""
         steps, buffer = task
         (rows, sizes), windows = rows_of(steps), {}
         index = torch.from_numpy(rows)
-        for key, (matrix, output, order) in self.matrices.items():
+        for key, (matrix, output, order) in matrices.items():
             pinned = buffer is not None and matrix.device.type == "cpu"
             allocate = buffer.empty if buffer and pinned else self._fetched[key]
-            window = matrix.fetch(rows if order is None else order[rows], self.device, allocate)
+            own = rows if order is None else np.where(rows < 0, -1, order[rows])
+            window = matrix.fetch(own, self.device, allocate)
             if window.places is rows:
                 window = replace(window, index=index)
             needs_lengths = output.needs_lengths or window.layout.csr is None
-            windows[key] = window.measured() if needs_lengths and not self.on_host else window
+            window = window.measured() if needs_lengths and not self.on_host else window
+            windows[key] = window.identified() if output.needs_ids else window
         labels = {key: values.take(rows) for key, values in self.labels.items() if values.on_host}
         return _Steps(sizes, index, windows, labels, buffer)
 
@@ -213,8 +223,8 @@ class Batches:
 class _Queue:
     """The windows of one pass, on the device. The caller fetches the first one itself."""
 
-    def __init__(self, batches: Batches, rows_of: RowsOf, steps: range) -> None:
-        self._batches, self._fetch = batches, partial(batches.fetch, rows_of)
+    def __init__(self, batches: Batches, fetch: Callable[[Any], _Steps], steps: range) -> None:
+        self._batches, self._fetch = batches, fetch
         self._ahead: Ahead[Any, _Steps] | None = None
         self._sent: _Steps | None = None
         self._transfer = transfer = None

@@ -81,7 +81,7 @@ class Matrix:
         return [item] if self.shard is None else self.shard.collect(item)
 
     def window(self, rows: np.ndarray, device: torch.device) -> Window:
-        """These rows, where the kernels of `device` can read them."""
+        """These rows, where the kernels of `device` can read them. Row -1 is an empty one."""
         return self.fetch(rows, device).sent(device, partial(upload, device=device))
 
     def fetch(
@@ -90,10 +90,22 @@ class Matrix:
         """The first half of `window`, which `Window.sent` completes. Unless the rows come from
         another GPU it makes no CUDA call, so that a background thread may do it."""
         layout, form, places = self.layout, self.form, rows
+        if rows.min(initial=0) < 0:  # an absent row stands on one that is fetched anyway
+            places = np.where(rows < 0, rows.max(initial=0), rows)
         if self.is_fetched_for(device):
-            distinct, places = np.unique(rows, return_inverse=True)  # in order, for the disk's sake
+            distinct, places = np.unique(places, return_inverse=True)  # in order, for the disk
             layout, form = layout.take(distinct, allocate), self.form_of(distinct)
-        return Window(self, rows, layout, form, places, torch.from_numpy(places))
+        return Window.of(self, rows, layout, form, places)
+
+    def in_epoch(self, epoch: int) -> Matrix:
+        """The matrix that a loader reads in this epoch."""
+        layout = self.layout.in_epoch(epoch)
+        if layout is self.layout:
+            return self
+        matrix = replace(self, layout=layout)
+        # Finding these may wait for a GPU, and a bound over one epoch must hold for all.
+        vars(matrix).update(fill=self.fill, _bounds=self._bounds, value_type=self.value_type)
+        return matrix
 
     def is_fetched_for(self, device: torch.device) -> bool:
         return self.layout.on_disk or self.layout.device != device

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import sparseloader as sl
-from sparseloader.loader.outputs import OUTPUTS
+from sparseloader.loader.outputs import OUTPUTS, Output
 from sparseloader.loader.samplers import Order
 from tests.matrices import counts
 
@@ -26,7 +26,7 @@ class Rotated:
 
 
 @dataclass(frozen=True)
-class Described:
+class Described(Output):
     """Each row's length and number in the whole, and the seed and the epoch."""
 
     row_bytes, needs_lengths = 32, True
@@ -41,7 +41,7 @@ class Described:
 @pytest.mark.parametrize("tier", [{}, {"packed": True}, {"mmap": True}, {"shard": (1, 2)}], ids=str)
 def test_a_new_sampler_and_output_work_on_every_tier(tier, device, tmp_path, monkeypatch):
     monkeypatch.setattr(Order, "sampler", lambda order: Rotated(order.length))
-    monkeypatch.setitem(OUTPUTS, "described", lambda matrix, dtype: Described())
+    monkeypatch.setitem(OUTPUTS, "described", lambda store, dtype: Described())
     store = sl.load(sl.convert(X, tmp_path / "store"), device=device, **tier)
     loader = sl.SparseLoader(store, 8, seed=5, output="described")
     loader.set_epoch(3)

@@ -63,7 +63,7 @@ def _sparse_rows(
             prefetch_factors(form, rows[slot])
         for slot in range(first, last):
             row = rows[slot] if address(rows) else slot
-            start, end = indptr[row], indptr[row + 1]
+            start, end = indptr[row], indptr[row] + offsets[slot + 1] - offsets[slot]
             shift = offsets[slot] - offsets[0] - start
             for entry in range(start, end, RUN):
                 length, out = min(RUN, end - entry), advance(values, shift + entry)

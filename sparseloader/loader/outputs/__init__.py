@@ -8,22 +8,24 @@ import torch
 
 from ...errors import listing
 from ...store.arguments import whole_number
-from ...store.matrix import Matrix
+from ...store.store import CSRStore
 from .dense import Dense
 from .interface import Output
 from .sparse import Ranked, RankedBatch, Sparse
+from .stores import Stores
 
 __all__ = ["OUTPUTS", "Output", "RankedBatch", "choose_output"]
 
-#: ``of(matrix, dtype)`` checks that the matrix can be made into this output.
+#: ``of(store, dtype)`` checks that the store can be made into this output.
 OUTPUTS: dict[str, Callable[..., Output]] = {
     "dense": Dense.of,
     "csr": Sparse.of,
     "ranked": Ranked.of,
+    "store": Stores.of,
 }
 
 
-def choose_output(matrix: Matrix, name: str, dtype: torch.dtype, max_length: int | None) -> Output:
+def choose_output(store: CSRStore, name: str, dtype: torch.dtype, max_length: int | None) -> Output:
     """The output that the loader's arguments mean."""
     if not isinstance(name, str) or name not in OUTPUTS:
         *others, last = OUTPUTS
@@ -32,6 +34,6 @@ def choose_output(matrix: Matrix, name: str, dtype: torch.dtype, max_length: int
         raise ValueError("max_length is only for output='ranked'")
     if max_length is None and name == "ranked":
         raise ValueError("output='ranked' needs max_length, the number of entries to keep a row")
-    matrix.check_output(dtype)
+    store._matrix.check_output(dtype)
     options = () if max_length is None else (whole_number("max_length", max_length, 1),)
-    return OUTPUTS[name](matrix, dtype, *options)
+    return OUTPUTS[name](store, dtype, *options)

@@ -11,21 +11,20 @@ import torch
 from torch import Tensor
 
 from ...kernels.torch_private import split_apart
-from ...store.matrix import Matrix
-from ...store.window import Window
-from .interface import ALIGNMENT, Context, launches, stay_aligned
+from ...store.store import CSRStore
+from ...store.window import ABSENT, Window
+from .interface import ALIGNMENT, Context, Output, launches, stay_aligned
 
 
 @dataclass(frozen=True)
-class Dense:
+class Dense(Output):
     dtype: torch.dtype
     n_columns: int
     row_bytes: int
-    needs_lengths = False
 
     @classmethod
-    def of(cls, matrix: Matrix, dtype: torch.dtype) -> Dense:
-        return cls(dtype, matrix.shape[1], matrix.shape[1] * dtype.itemsize)
+    def of(cls, store: CSRStore, dtype: torch.dtype) -> Dense:
+        return cls(dtype, store.shape[1], store.shape[1] * dtype.itemsize)
 
     def batches(self, window: Window, sizes: list[int], context: Context) -> Iterator[Tensor]:
         budget = window.backend.LAUNCH_BYTES
@@ -51,8 +50,8 @@ class Dense:
 
 
 def _padded(rows: Tensor, sizes: list[int], unit: int) -> Tensor:
-    """`rows`, with rows that are out of range after each batch, up to a multiple of `unit`."""
-    padded = rows.new_full((sum(n + -n % unit for n in sizes),), torch.iinfo(torch.int64).max)
+    """`rows`, with absent rows after each batch, up to a multiple of `unit`."""
+    padded = rows.new_full((sum(n + -n % unit for n in sizes),), ABSENT)
     source = target = 0
     for size, run in groupby(sizes):  # there are at most three
         count, room = len(list(run)), size + -size % unit

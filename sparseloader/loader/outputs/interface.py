@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from torch import Tensor
 
@@ -31,19 +32,24 @@ class Context:
     scratch: Allocate
 
 
-class Output(Protocol):
+class Output(ABC):
     """Makes batches of one matrix, whatever its layout and tier, and whichever rows are asked."""
 
-    @property
-    def row_bytes(self) -> int:
-        """The size of a batch's row, or 0 if that depends on the row."""
+    #: The size of a batch's row, or 0 if that depends on the row.
+    row_bytes: int
+    #: Hints of what to send along with a window: whether it uses a plain window's `offsets`,
+    #: `pieces` or `read`, and whether it uses `ids`.
+    needs_lengths = needs_ids = False
 
-    @property
-    def needs_lengths(self) -> bool:
-        """Whether it uses a plain window's `offsets`, `pieces` or `read`. It is only a hint."""
-
+    @abstractmethod
     def batches(self, window: Window, sizes: list[int], context: Context) -> Iterator[Any]:
         """One batch for each of `sizes`. Each is made when it is asked for, and then let go."""
+
+    def shaped(self, batch: Any, shape: tuple[int, ...]) -> Any:
+        """A batch, a tensor or a named tuple of them, with its rows as units of this shape."""
+        if isinstance(batch, Tensor):
+            return batch.view(*shape, *batch.shape[1:])
+        return type(batch)(*(self.shaped(part, shape) for part in batch))
 
 
 def launches(sizes: list[int], row_bytes: int, budget: int) -> list[list[int]]:

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from ...kernels.csr import Csr, accumulator_type, csr_tensor, offsets_of
 from ...kernels.interface import Backend
-from ...store.matrix import Matrix
+from ...store.store import CSRStore
 from ...store.window import Window
-from .interface import Context, launches, separate
+from .interface import Context, Output, launches, separate
 
 
 @dataclass(frozen=True)
-class Sparse:
+class Sparse(Output):
     dtype: torch.dtype
     #: Whether a factor of zero cancels entries. Only then is a GPU asked how many are left.
     cancels: bool
@@ -26,7 +26,8 @@ class Sparse:
     needs_lengths = True
 
     @classmethod
-    def of(cls, matrix: Matrix, dtype: torch.dtype) -> Sparse:
+    def of(cls, store: CSRStore, dtype: torch.dtype) -> Sparse:
+        matrix = store._matrix
         matrix.require_sparse("output='csr'")
         form = matrix.form
         factors = (form.row_factor, form.column_factor, form.row_scale, form.column_scale)
@@ -52,6 +53,9 @@ class Sparse:
                 yield make(arrays.pop(0), arrays.pop(0), arrays.pop(0), (stop - start, n_columns))
                 make = _csr_tensor
 
+    def shaped(self, batch: Tensor, shape: tuple[int, ...]) -> Tensor:
+        return batch  # torch's batched CSR needs equally many entries in each unit
+
 
 def _csr_tensor(indptr: Tensor, indices: Tensor, data: Tensor, shape: tuple[int, int]) -> Tensor:
     return torch.sparse_csr_tensor(
@@ -76,7 +80,7 @@ class RankedBatch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Ranked:
+class Ranked(Output):
     dtype: torch.dtype
     max_length: int
     #: The type in which values are compared: rounding them to `dtype` first would make false ties.
@@ -84,7 +88,8 @@ class Ranked:
     needs_lengths = True
 
     @classmethod
-    def of(cls, matrix: Matrix, dtype: torch.dtype, max_length: int) -> Ranked:
+    def of(cls, store: CSRStore, dtype: torch.dtype, max_length: int) -> Ranked:
+        matrix = store._matrix
         matrix.require_sparse("output='ranked'")
         stored = matrix.layout.value_type
         large = stored.itemsize > 2 and not stored.is_floating_point

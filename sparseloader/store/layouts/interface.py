@@ -37,6 +37,8 @@ class Layout(ABC):
     #: The whole matrix, where kernels can read it in place.
     csr: Csr | None = None
     on_disk = False
+    #: If not, `offsets`, `lengths` and `nnz` are upper bounds: reading a row may drop entries.
+    exact_lengths = True
 
     @property
     @abstractmethod
@@ -52,8 +54,22 @@ class Layout(ABC):
         """These rows as plain arrays, which may share the layout's memory."""
 
     def read_at(self, index: Tensor, indptr: Tensor, nnz: int, allocate: Allocate | None) -> Csr:
-        """A copy of the rows `index`, whose `indptr` is known. Only layouts in memory have this."""
+        """A copy of the rows `index`, with no wait. Only layouts in memory have this.
+
+        `indptr` fits their `lengths`, except that a row which it gives no room is left empty.
+        Without `exact_lengths`, the copy has an `indptr` of its own, and its arrays may be longer.
+        """
         raise NotImplementedError
+
+    def read_through(
+        self, form: Form, index: Tensor, indptr: Tensor, nnz: int, allocate: Allocate | None
+    ) -> tuple[Csr, Form]:
+        """`read_at` with the `form` of those rows, into which a layout may fold row factors."""
+        return self.read_at(index, indptr, nnz, allocate), form
+
+    def in_epoch(self, epoch: int) -> Layout:
+        """The rows that a loader reads in this epoch. All else reads those of epoch 0."""
+        return self
 
     def _new_rows(self, indptr: Tensor, nnz: int, allocate: Allocate | None) -> Csr:
         types = (index_type(self.n_columns), self.value_type)
