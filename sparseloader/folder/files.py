@@ -9,10 +9,8 @@ from __future__ import annotations
 import copy
 import math
 import os
-import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,23 +21,28 @@ from numpy.lib import format as npy
 
 from ..errors import FormatError
 from ..store.devices import require
+from .descriptors import OpenFile, held_open
+from .locations import Location
+from .urls import Url
 
 PIECE_BYTES = 1 << 24
 REMEDY = "Copy the folder again, or convert its source again."
-_IF_REPLACED = "If the folder was moved or replaced after it was loaded, load it again."
+IF_REPLACED = "If the folder was moved or replaced after it was loaded, load it again."
 # Read at a time, so that the CRC finds the bytes in the cache.
 _STEP_BYTES = 1 << 20
 # The magic string, the version and the length of the header.
 _PREAMBLE_BYTES = 10
+_HOST = torch.device("cpu")
+_ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 
 
 class StoredFile:
     """A file with the length and the CRCs that it should have. Without `crcs`, those it has."""
 
-    #: Set on the result of `kept_open`.
-    _descriptor: int | None = None
+    #: Set on the result of `kept_open`, if there was a descriptor to spare.
+    _held: OpenFile | None = None
 
-    def __init__(self, path: Path, n_bytes: int, crcs: Sequence[int] | None = None) -> None:
+    def __init__(self, path: Location, n_bytes: int, crcs: Sequence[int] | None = None) -> None:
         self.path, self.n_bytes = path, n_bytes
         self._first_stamp = self._stamp()
         self._intact: set[tuple[Any, int]] = set()
@@ -48,15 +51,16 @@ class StoredFile:
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_descriptor": None}
+        return vars(self) | {"_held": None}
 
     def kept_open(self) -> Self:
-        """The same file, held open where the system lets it be replaced meanwhile."""
-        twin = copy.copy(self)
-        if hasattr(os, "preadv"):
-            with self._present():
-                twin._descriptor = os.open(self.path, os.O_RDONLY)
-            weakref.finalize(twin, os.close, twin._descriptor).atexit = False
+        """The same file, held open if it can be, so that it may be replaced meanwhile."""
+        try:
+            held = None if isinstance(self.path, Url) else self._held or held_open(self.path)
+        except _ABSENT:
+            raise self.changed("is missing") from None
+        twin = self if held is None else copy.copy(self)
+        twin._held = held
         return twin
 
     def damaged(self, problem: str) -> FormatError:
@@ -64,16 +68,24 @@ class StoredFile:
 
     def changed(self, problem: str) -> FormatError:
         """As `damaged`, where the cause may also be that the folder is another one by now."""
-        message = f"{self.path.name} {problem}. {REMEDY} {_IF_REPLACED}"
+        message = f"{self.path.name} {problem}. {REMEDY} {IF_REPLACED}"
         return FormatError(message, source=self.path.parent)
 
+    def read_checked(self, position: int, out: np.ndarray) -> None:
+        """Fill a byte array from `position`, and check the pieces that hold it."""
+        self.read_into(position, out)
+        self.check(position, position + len(out))
+
     def read_into(self, position: int, out: np.ndarray) -> None:
-        """Fill a byte array from `position`, unchecked."""
-        with self._reader() as read:
-            while len(out):
-                if not (count := read([out.data], position)):
-                    raise self.changed("was cut short after it was opened")
-                out, position = out[count:], position + count
+        """Fill a byte array from `position`. `check` then tells whether it is right."""
+        if not isinstance(self.path, Url):
+            self._read(position, out)
+            return
+        while len(out):  # a second request may get other bytes, so check those that are used
+            piece, within = divmod(position, PIECE_BYTES)
+            part = _fetched_piece(self, piece)[within : within + len(out)]
+            out[: len(part)] = part
+            out, position = out[len(part) :], position + len(part)
 
     def check(self, starts: Any = 0, ends: Any = None) -> None:
         """Check the pieces that hold these ranges of bytes: once, and again if the file changes.
@@ -93,24 +105,66 @@ class StoredFile:
 
     @property
     def has_changed(self) -> bool:
-        """Whether the file may have been written to since its folder was opened."""
+        """Whether a file on a disk may have been written to since its folder was opened."""
         return self._stamp() != self._first_stamp
 
-    def _stamp(self) -> tuple[int, int]:
-        with self._present():
-            status = os.stat(self.path if self._descriptor is None else self._descriptor)
-        if status.st_size != self.n_bytes:
+    def require_size(self, size: int | None) -> None:
+        if size is not None and size != self.n_bytes:
             raise self.changed(
-                f"{'is truncated' if status.st_size < self.n_bytes else 'was changed'}: it has "
-                f"{status.st_size:,} bytes, and the manifest says {self.n_bytes:,}"
+                f"{'is truncated' if size < self.n_bytes else 'was changed'}: it has "
+                f"{size:,} bytes, and the manifest says {self.n_bytes:,}"
             )
+
+    def _stamp(self) -> tuple[int, int] | None:
+        if isinstance(self.path, Url):
+            return None
+        try:
+            status = os.stat(self.path if self._held is None else self._held.descriptor)
+        except _ABSENT:
+            raise self.changed("is missing") from None
+        self.require_size(status.st_size)
         return status.st_ino, status.st_mtime_ns
+
+    def _opened(self) -> OpenFile:
+        assert isinstance(self.path, Path)
+        try:
+            return self._held or OpenFile(self.path)
+        except _ABSENT:
+            raise self.changed("is missing") from None
+
+    def _read(self, position: int, out: np.ndarray) -> None:
+        if isinstance(self.path, Url):
+            self._fetch(self.path, np.array([position]), np.array([position + len(out)]), out)
+            return
+        with self._opened() as file:
+            self._read_from(file, position, out)
+
+    def _read_from(self, file: OpenFile, position: int, out: np.ndarray) -> None:
+        while len(out):
+            try:
+                count = file.read(position, out)
+            except IsADirectoryError:
+                raise self.changed("is missing") from None
+            if not count:
+                raise self.changed("was cut short after it was opened")
+            out, position = out[count:], position + count
+
+    def _fetch(self, url: Url, starts: np.ndarray, ends: np.ndarray, out: np.ndarray) -> None:
+        try:
+            try:
+                url.read_ranges(starts, ends, out)
+            except ConnectionError:
+                self.require_size(url.size())  # which may be why the replies were short
+                raise
+        except _ABSENT:
+            raise self.changed("is missing") from None
 
     def _crc(self, piece: int) -> int:
         stop, crc = min((piece + 1) * PIECE_BYTES, self.n_bytes), 0
-        buffer = np.empty(_STEP_BYTES, np.uint8)
-        for start in range(piece * PIECE_BYTES, stop, _STEP_BYTES):
-            self.read_into(start, buffer[: stop - start])
+        step = PIECE_BYTES if isinstance(self.path, Url) else _STEP_BYTES
+        buffer = np.empty(step, np.uint8)
+        for start in range(piece * PIECE_BYTES, stop, step):
+            self._read(start, buffer[: stop - start])
             crc = crc32(buffer[: stop - start].data, crc)
         return crc
 
@@ -121,25 +175,14 @@ class StoredFile:
                 f"is damaged or was changed: bytes {start:,} to {stop:,} have the wrong checksum"
             )
 
-    @contextmanager
-    def _reader(self) -> Iterator[Callable[[list[Any], int], int]]:
-        if self._descriptor is not None:
-            yield partial(os.preadv, self._descriptor)
-            return
-        with self._present(), open(self.path, "rb", buffering=0) as file:
 
-            def read(buffers: list[Any], position: int) -> int:
-                file.seek(position)
-                return file.readinto(*buffers) or 0
-
-            yield read
-
-    @contextmanager
-    def _present(self) -> Iterator[None]:
-        try:
-            yield
-        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-            raise self.changed("is missing") from None
+@lru_cache(maxsize=4)
+def _fetched_piece(file: StoredFile, piece: int) -> np.ndarray:
+    raw = np.empty(min(PIECE_BYTES, file.n_bytes - piece * PIECE_BYTES), np.uint8)
+    file._read(piece * PIECE_BYTES, raw)
+    file._compare(piece, crc32(raw.data))
+    file._intact.add((None, piece))
+    return raw
 
 
 class ArrayFile(StoredFile):
@@ -147,7 +190,7 @@ class ArrayFile(StoredFile):
 
     def __init__(
         self,
-        path: Path,
+        path: Location,
         n_bytes: int,
         crcs: Sequence[int] | None,
         dtype: np.dtype,
@@ -159,27 +202,49 @@ class ArrayFile(StoredFile):
         self.item_bytes = math.prod(shape[1:]) * dtype.itemsize
         self.nbytes = shape[0] * self.item_bytes
         self.offset = n_bytes - self.nbytes
-        if not (0 < self.offset < 1 << 16 and self.offset % 64 == 0 and self._has_its_header()):
-            raise self.damaged(
-                f"is not the {dtype} array of shape {shape} that the manifest describes"
-            )
+        if not (0 < self.offset < 1 << 16 and self.offset % 64 == 0):
+            raise self._misdescribed()
+        if not isinstance(path, Url):  # where it would take a request of its own
+            self._header  # noqa: B018
 
-    def _has_its_header(self) -> bool:
+    def _misdescribed(self) -> FormatError:
+        return self.damaged(
+            f"is not the {self.dtype} array of shape {self.shape} that the manifest describes"
+        )
+
+    @cached_property
+    def _header(self) -> bytes:
+        raw = np.empty(self.offset, np.uint8)
+        self._read(0, raw)
+        return self._checked_header(raw.tobytes())
+
+    def _checked_header(self, found: bytes) -> bytes:
         """By comparison, since numpy's parser would run Python's on the file's bytes."""
-        self._header = np.empty(self.offset, np.uint8)
-        self.read_into(0, self._header)
         ours = _header(self.dtype, self.shape, self.offset)
-        return self._header.tobytes() in (ours, ours.replace(b")}  ", b"), }"))  # or numpy.save's
+        if found != ours and found != ours.replace(b")}  ", b"), }"):  # as numpy.save writes it
+            raise self._misdescribed()
+        return found
 
     def read(self, advice: str = "Use a machine with more memory.") -> np.ndarray:
         """The whole array, checked."""
-        require(self.nbytes, torch.device("cpu"), str(self.path), advice)
-        values, check = np.empty(self.shape, self.dtype), self.running_check()
-        raw = as_bytes(values)
-        for start in range(0, len(raw), PIECE_BYTES):
-            self.read_into(self.offset + start, raw[start : start + PIECE_BYTES])
-            check(raw[start : start + PIECE_BYTES])
-        return values
+        require(self.nbytes, _HOST, str(self.path), advice)
+        raw = np.empty(self.n_bytes, np.uint8)
+        for piece, start in enumerate(range(0, self.n_bytes, PIECE_BYTES)):
+            self._read_piece(piece, raw[start : start + PIECE_BYTES])
+        return raw[self.offset :].view(self.dtype).reshape(self.shape)
+
+    def pieces(self) -> Iterator[np.ndarray]:
+        """A 1-D array's values in order, checked, in bounded memory."""
+        for piece, start in enumerate(range(0, self.n_bytes, PIECE_BYTES)):
+            raw = np.empty(min(PIECE_BYTES, self.n_bytes - start), np.uint8)
+            self._read_piece(piece, raw)
+            yield raw[max(self.offset - start, 0) :].view(self.dtype)
+
+    def _read_piece(self, piece: int, out: np.ndarray) -> None:
+        self._read(piece * PIECE_BYTES, out)
+        self._compare(piece, crc32(out.data))
+        if piece == 0 and isinstance(self.path, Url):
+            self._checked_header(out[: self.offset].tobytes())
 
     def running_check(self) -> Callable[[np.ndarray], None]:
         """A function to call with all the array's values in order, any number at a time."""
@@ -195,7 +260,7 @@ class ArrayFile(StoredFile):
                 if position % PIECE_BYTES == 0 or position == self.n_bytes:
                     self._compare(piece, crc)
 
-        check(self._header)
+        check(np.frombuffer(self._header, np.uint8))
         return check
 
     def read_ranges(
@@ -203,22 +268,40 @@ class ArrayFile(StoredFile):
     ) -> None:
         """Fill `out` with each ``array[start:end]``, end to end and unchecked."""
         starts, ends, raw = self.positions(starts), self.positions(ends), as_bytes(out)
+        if isinstance(self.path, Url):
+            self._fetch(self.path, starts, ends, raw)
+            return
         places, done = np.append(0, np.cumsum(ends - starts)), np.zeros(len(starts), np.int64)
         assert places[-1] == len(raw)
-        if self._descriptor is not None and len(starts) > 1:
-            from ..kernels.cpu.read_ranges import read_ranges
+        with self._opened() as file:
+            if len(starts) > 1 and hasattr(os, "preadv"):
+                from ..kernels.cpu.read_ranges import read_ranges
 
-            done = read_ranges(self._descriptor, starts, places, raw, n_threads)
-        # The kernel tries each range once. Here a short read goes on, and a failed one raises.
-        for k in np.flatnonzero(done < ends - starts):
-            self.read_into(int(starts[k] + done[k]), raw[places[k] + done[k] : places[k + 1]])
+                done = read_ranges(file.descriptor, starts, places, raw, n_threads)
+            # The kernel tries each range once. Here a short read goes on, and a failed one raises.
+            for k in np.flatnonzero(done < ends - starts):
+                rest = raw[places[k] + done[k] : places[k + 1]]
+                self._read_from(file, int(starts[k] + done[k]), rest)
+
+    def read_checked_ranges(
+        self, starts: np.ndarray, ends: np.ndarray, out: np.ndarray, n_threads: int
+    ) -> None:
+        """As `read_ranges`, and checked by the CRCs of the pieces that hold them."""
+        if not isinstance(self.path, Url):
+            self.read_ranges(starts, ends, out, n_threads)
+            self.check(self.positions(starts), self.positions(ends))
+            return
+        places = np.append(0, np.cumsum(ends - starts))
+        for k in np.argsort(starts):
+            self.read_into(int(self.positions(starts[k])), as_bytes(out[places[k] : places[k + 1]]))
 
     def announce(self, starts: np.ndarray, ends: np.ndarray) -> None:
         """Have the system start on these ranges, all at once, so that the disk stays busy."""
-        if self._descriptor is not None and len(starts) > 1:
+        if isinstance(self.path, Path) and len(starts) > 1 and hasattr(os, "preadv"):
             from ..kernels.cpu.read_ranges import announce
 
-            announce(self._descriptor, self.positions(starts), self.positions(ends))
+            with self._opened() as file:
+                announce(file.descriptor, self.positions(starts), self.positions(ends))
 
     def positions(self, items: Any) -> Any:
         return self.offset + items * self.item_bytes

@@ -5,11 +5,13 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from pathlib import Path
+import stat
 from typing import Any
 
 from ..errors import FormatError
 from .files import REMEDY
+from .locations import Location
+from .urls import Url
 
 MANIFEST = "manifest.json"
 FORMAT = "sparseloader"
@@ -34,13 +36,14 @@ def serialised(content: dict[str, Any]) -> bytes:
     return text.encode()
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
-    if not (folder / MANIFEST).is_file():
+def read_manifest(folder: Location) -> dict[str, Any]:
+    raw = _first_bytes(folder / MANIFEST, _MOST_BYTES + 1)
+    if raw is None:
         raise FormatError(f"it has no {MANIFEST}, so it is not a whole store folder. {REMEDY}")
-    if (folder / MANIFEST).stat().st_size > _MOST_BYTES:
+    if len(raw) > _MOST_BYTES:
         raise FormatError(f"its {MANIFEST} is over 64 MiB, which that of a store folder never is")
     try:
-        content = json.loads((folder / MANIFEST).read_bytes())
+        content = json.loads(raw)
         seal = _seal(content) if isinstance(content, dict) else None
     except (ValueError, RecursionError) as error:
         raise FormatError(f"{MANIFEST} is truncated or damaged ({error}). {REMEDY}") from error
@@ -73,13 +76,29 @@ def file_entries(manifest: dict[str, Any]) -> dict[str, Any]:
     return {**field(manifest, "files", dict), **added}
 
 
-def names_the_format(folder: Path) -> bool:
+def names_the_format(folder: Location) -> bool:
     """Whether a folder's manifest, whole or not, is a store's."""
     try:
-        with open(folder / MANIFEST, "rb") as file:
-            return re.search(rb'"format":\s*"sparseloader"', file.read(1 << 20)) is not None
+        raw = _first_bytes(folder / MANIFEST, 1 << 20)
     except OSError:
+        if isinstance(folder, Url):  # a failed request says nothing of the folder
+            raise
         return False
+    return raw is not None and re.search(rb'"format":\s*"sparseloader"', raw) is not None
+
+
+def _first_bytes(file: Location, most: int) -> bytes | None:
+    """None if there is no such file."""
+    try:
+        if isinstance(file, Url):
+            return file.read_bytes(most)
+        status = file.stat()
+        if not stat.S_ISREG(status.st_mode):
+            return None
+        with open(file, "rb") as opened:
+            return opened.read(min(most, status.st_size))
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return None
 
 
 def _seal(content: dict[str, Any]) -> str:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,8 +19,10 @@ from ..store.layouts.canonical import checked_shape, index_dtype, type_name
 from ..store.layouts.interface import Layout
 from . import files, rows
 from .files import ArrayFile, StoredFile
+from .locations import Location
 from .manifest import FILE_NAME, MANIFEST, field, file_entries, read_manifest, serialised
 from .tables import TableReader, file_names
+from .urls import Url
 
 _VALUE_TYPES = {type_name(dtype): dtype for dtype in VALUE_TYPES}
 _NUMBER_TYPES = {np.dtype(code).name for code in "?bBhHiIqQefdg"}
@@ -32,7 +34,7 @@ _MOST_AXES = 32
 class Folder:
     """A store folder whose manifest, file sizes and array headers agree. It holds no open file."""
 
-    path: Path
+    path: Location
     manifest: dict[str, Any]
     #: "plain" or "packed".
     layout: str
@@ -48,7 +50,7 @@ class Folder:
     tables: dict[str, TableReader]
 
     @classmethod
-    def open(cls, path: Path) -> Folder:
+    def open(cls, path: Location) -> Folder:
         path = path.absolute()  # annotations are read later, perhaps from another directory
         with naming(path):
             manifest = read_manifest(path)
@@ -69,7 +71,15 @@ class Folder:
                 for kind, length in zip(("obs", "var"), shape, strict=True)
             }
             value_type, digest = _VALUE_TYPES[values], field(manifest, "pattern", str)
-        return cls(path, manifest, layout, shape, nnz, value_type, digest, arrays, obsm, tables)
+        folder = cls(path, manifest, layout, shape, nnz, value_type, digest, arrays, obsm, tables)
+        if isinstance(path, Url):  # on a disk, each file has seen to this
+            _require_sizes(path, folder._files())
+        return folder
+
+    def _files(self) -> list[StoredFile]:
+        obsm = [file for pair in self.obsm_files.values() for file in pair if file is not None]
+        tables = [file for t in self.tables.values() for file in (t.values, t.categories)]
+        return [*self.arrays.values(), *obsm, *tables]
 
     @property
     def nbytes(self) -> int:
@@ -113,7 +123,7 @@ class Folder:
 class _Listing:
     """Opens the files that a manifest lists, once its claims about them are found to agree."""
 
-    folder: Path
+    folder: Location
     entries: dict[str, Any]
     n_rows: int
 
@@ -155,7 +165,7 @@ class _Listing:
         values, categories = (StoredFile(*self._entry(name)) for name in file_names(kind))
         return TableReader(values, categories, description, length)
 
-    def _entry(self, name: str) -> tuple[Path, int, list[Any]]:
+    def _entry(self, name: str) -> tuple[Location, int, list[Any]]:
         entry = field(self.entries, name, dict)
         n_bytes, crcs = field(entry, "bytes", int), field(entry, "crc32", list)
         if len(crcs) != -(-n_bytes // files.PIECE_BYTES):
@@ -172,6 +182,19 @@ class _Listing:
 
     def _checksums(self, name: str) -> ArrayFile:
         return ArrayFile(*self._entry(f"{name}.checksums.npy"), np.dtype("u8"), (self.n_rows,))
+
+
+def _require_sizes(folder: Url, stored: list[StoredFile]) -> None:
+    """With one request, if the server can list the folder and allows it."""
+    listed = {}
+    with contextlib.suppress(FileNotFoundError, PermissionError):
+        listed = folder.listing()
+    for file in stored:
+        size = listed.get(file.path.name, {}).get("size")
+        try:
+            file.require_size((folder / file.path.name).size() if size is None else size)
+        except FileNotFoundError:
+            raise file.changed("is missing") from None
 
 
 def _shape(entry: Any) -> tuple[int, ...]:

@@ -27,6 +27,7 @@ from ..store.layouts.interface import Allocate, Layout, host_offsets
 from ..store.layouts.packed import Packed
 from ..store.layouts.plain import Plain
 from .files import REMEDY, ArrayFile, as_bytes
+from .urls import Url
 
 #: Larger `obsm` arrays stay on disk, and get row checksums.
 RESIDENT_OBSM_BYTES = 1 << 26
@@ -57,6 +58,7 @@ class OnDisk(Layout):
         target: torch.device = _HOST,
         subset: np.ndarray | None = None,
         crc_first: bool = False,
+        lazy: bool = False,
     ) -> None:
         self._arguments = (files, n_columns, value_type, nnz, target, subset, crc_first)
         self.path, self.is_packed = files["indptr"].path.parent, "words" in files
@@ -65,6 +67,7 @@ class OnDisk(Layout):
         self._files = [files[n].kept_open() for n in ("indices", "data", "words") if n in files]
         self._types = [getattr(torch, file.dtype.name) for file in self._files]
         self._item_bytes = sum(file.item_bytes for file in self._files)
+        crc_first = crc_first or isinstance(self.path, Url)
         self._crc_first = crc_first or sum(f.nbytes for f in self._files) <= _CRC_FIRST_BYTES
 
         # Row `i` has ``_spans[i + 1] - _spans[i]`` items of each file, from ``_starts[i]`` on.
@@ -170,8 +173,12 @@ class OnDisk(Layout):
             for file in self._files:
                 file.announce(starts, ends)
         for file, array in zip(self._files, arrays, strict=True):
+            needs_crcs = self._checksums is None and not in_order
+            if needs_crcs and self._crc_first:
+                file.read_checked_ranges(starts, ends, array.numpy(), n_threads)
+                continue
             file.read_ranges(starts, ends, array.numpy(), n_threads)
-            if self._checksums is None and not in_order and (self._crc_first or file.has_changed):
+            if needs_crcs and file.has_changed:
                 file.check(file.positions(starts), file.positions(ends))
 
         indptr = host_offsets(self.lengths(rows)) if self.is_packed else spans
@@ -283,10 +290,10 @@ class DiskArray(NDArrayOperatorsMixin):
         out, n_threads = np.empty((len(rows), *self.shape[1:]), self.dtype), threads_for(n_bytes)
         starts, ends = _joined(rows, np.ones(len(rows), np.int64))
         file.announce(starts, ends)
-        file.read_ranges(starts, ends, out, n_threads)
         if self._checksums is None:
-            file.check(file.positions(starts), file.positions(ends))
+            file.read_checked_ranges(starts, ends, out, n_threads)
             return out
+        file.read_ranges(starts, ends, out, n_threads)
         sums = row_checksums(np.arange(len(rows) + 1), [out], n_threads)
         if fault := _first_mismatch(sums, self._checksums[rows]):
             raise _damaged_row([file], f"row {rows[fault[0]]:,} of {file.path.name}", fault[1])
