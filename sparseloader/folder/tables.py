@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..errors import FormatError, naming
+from ..store.pieces import (
+    PIECE_ROWS,
+    Names,
+    PieceReader,
+    as_index,
+    frame_of,
+    numbered,
+    piece_lengths,
+    spans,
+)
 from .encodings import Description, decode, encode, from_json, is_null, to_json
 from .files import StoredFile
 
@@ -94,29 +105,17 @@ def _encode_categorical(column: pd.Categorical) -> tuple[pa.Array, pa.Array, Des
     )
 
 
-def _decode_categorical(
-    array: pa.ChunkedArray, labels: pa.Array, description: Description
-) -> pd.Series:
-    categories = _as_index(decode(labels, description["categories"]))
-    pieces = [np.empty(0, np.int8)]
-    for chunk in array.chunks:  # each row group has a dictionary of its own
-        is_text = pa.types.is_dictionary(chunk.type)
-        codes = (chunk.indices if is_text else chunk).fill_null(-1).to_numpy()
-        if is_text:
-            known = categories.get_indexer(chunk.dictionary.to_numpy(zero_copy_only=False))
-            codes = np.append(known, -1).astype(np.min_scalar_type(-len(categories) - 1))[codes]
-        if not np.array_equal(codes < 0, is_null(chunk)):
-            raise FormatError(
-                f"{description['field']!r} has labels that aren't among its categories"
-            )
-        pieces.append(codes)
-    return pd.Series(
-        pd.Categorical.from_codes(np.concatenate(pieces), categories, description["ordered"])
-    )
-
-
-def _as_index(column: pd.Series, name: Any = None) -> pd.Index:
-    return pd.Index(column.array, dtype=column.dtype, name=name, tupleize_cols=False)
+def _decode_categorical(array: pa.Array, dtype: pd.CategoricalDtype, field: str) -> pd.Series:
+    is_text = pa.types.is_dictionary(array.type)
+    if is_text and len(array.dictionary) > len(array):  # look up only those that occur
+        array = array.dictionary_decode().dictionary_encode()
+    codes = (array.indices if is_text else array).fill_null(-1).to_numpy()
+    if is_text:  # each row group has a dictionary of its own
+        known = dtype.categories.get_indexer(array.dictionary.to_numpy(zero_copy_only=False))
+        codes = np.append(known, -1).astype(np.min_scalar_type(-len(dtype.categories) - 1))[codes]
+    if not np.array_equal(codes < 0, is_null(array)):
+        raise FormatError(f"{field!r} has labels that aren't among its categories")
+    return pd.Series(pd.Categorical.from_codes(np.array(codes), dtype=dtype), copy=False)
 
 
 class _CheckedStream(io.RawIOBase):
@@ -146,45 +145,73 @@ class _CheckedStream(io.RawIOBase):
         return raw.tobytes()
 
 
-@dataclass(frozen=True)
-class TableReader:
-    """The `ReadTable` of a folder. It holds no open file, and notices if the folder is replaced."""
+@dataclass(frozen=True, eq=False)
+class TableReader(PieceReader):
+    """A folder's table. It holds no open file, and notices if the folder is replaced."""
 
     values: StoredFile
     categories: StoredFile
     description: Description
     length: int
 
-    @property
+    @cached_property
     def names(self) -> list[Any]:
         with self._decoding():
             return [from_json(column["name"]) for column in self.description["columns"]]
 
-    def __call__(self, names: Sequence[str] | None) -> pd.DataFrame:
-        places = None if names is None else [self.names.index(name) for name in names]
+    def may_mix_types(self, name: Any) -> bool:
+        return bool(self.description["columns"][self.names.index(name)]["encoding"] != "text")
+
+    def first_label(self) -> pd.Index:
+        if "range" in self.description:
+            return self._range()[:1]
+        return next(self.pieces([], np.arange(min(self.length, 1)), True)).index
+
+    def __call__(self, names: None) -> None:
+        self.verify()
+
+    def verify(self) -> None:
+        """Check every byte, and that every value can be read."""
+        self.values.check()
+        self.categories.check()
+        for _ in self.pieces(None, None, True):
+            pass
+
+    def pieces(self, names: Names, rows: np.ndarray | None, index: bool) -> Iterator[pd.DataFrame]:
+        places = range(len(self.names)) if names is None else list(map(self.names.index, names))
         with self._decoding():
-            columns, levels = self.description["columns"], self.description.get("index", [])
-            if places is not None:
-                columns, levels = [columns[at] for at in places], []
-            wanted = [*columns, *levels]
-            fields = [str(d["field"]) for d in wanted]
-            categorical = [str(d["field"]) for d in wanted if d["encoding"] == "categorical"]
-        values = _read(self.values, fields, self.length)
-        labels = _read(self.categories, categorical, 1)
+            levels = self.description.get("index", []) if index else []
+            wanted = [*(self.description["columns"][at] for at in places), *levels]
+            fields = list(dict.fromkeys(str(d["field"]) for d in wanted))
+            labels = self._labels() if names is None else list(names)
+            counter = self._range() if index and not levels else pd.RangeIndex(self.length)
+            categorical = {str(d["field"]): d for d in wanted if d["encoding"] == "categorical"}
+        dtypes = self._categorical_types(categorical)
+        for start, own, length, batch in _batches(self.values, fields, self.length, rows):
+            with self._decoding():
+                decoded = [
+                    _decode_categorical(batch[d["field"]], dtypes[d["field"]], d["field"])
+                    if d["encoding"] == "categorical"
+                    else decode(batch[d["field"]], d)
+                    for d in wanted
+                ]
+                columns, own_levels = decoded[: len(places)], decoded[len(places) :]
+                piece = frame_of(
+                    columns,
+                    labels,
+                    self._index(own_levels) if levels else numbered(counter, start, own, length),
+                )
+            yield piece
+
+    def _categorical_types(self, described: dict[str, Description]) -> dict[str, Any]:
+        *_, lists = next(_batches(self.categories, list(described), 1, None))
         with self._decoding():
-            decoded = [
-                _decode_categorical(values[d["field"]], labels[d["field"]][0].values, d)
-                if d["encoding"] == "categorical"
-                else decode(values[d["field"]].combine_chunks(), d)
-                for d in wanted
-            ]
-            frame = pd.DataFrame(
-                dict(enumerate(decoded[: len(columns)])), pd.RangeIndex(self.length)
-            )
-            if names is not None:
-                return frame.set_axis(pd.Index(names, object, tupleize_cols=False), axis="columns")
-            frame.index, frame.columns = self._index(decoded[len(columns) :]), self._labels()
-        return frame
+            return {
+                field: pd.CategoricalDtype(
+                    as_index(decode(lists[field][0].values, d["categories"])), d["ordered"]
+                )
+                for field, d in described.items()
+            }
 
     @contextmanager
     def _decoding(self) -> Iterator[None]:
@@ -201,14 +228,15 @@ class TableReader:
                     f"it ({type(error).__name__}: {error})"
                 ) from error
 
+    def _range(self) -> pd.RangeIndex:
+        with self._decoding():
+            given = self.description["range"]
+            start, step, name = given["start"], given["step"], from_json(given["name"])
+            return pd.RangeIndex(start, start + step * self.length, step, name=name)
+
     def _index(self, levels: list[pd.Series]) -> pd.Index:
-        if "range" in self.description:
-            start, step, name = (
-                self.description["range"][key] for key in ("start", "step", "name")
-            )
-            return pd.RangeIndex(start, start + step * self.length, step, name=from_json(name))
         names = [from_json(level["name"]) for level in self.description["index"]]
-        indexes = list(map(_as_index, levels, names))
+        indexes = list(map(as_index, levels, names))
         return indexes[0] if len(indexes) == 1 else pd.MultiIndex.from_arrays(indexes)
 
     def _labels(self) -> pd.Index:
@@ -223,15 +251,52 @@ class TableReader:
         return pd.Index(self.names, dtype, name=names[0], tupleize_cols=False)
 
 
-def _read(file: StoredFile, fields: list[str], n_rows: int) -> pa.Table:
-    if not fields:
-        return pa.table({})
+def _batches(
+    file: StoredFile, fields: list[str], n_rows: int, rows: np.ndarray | None
+) -> Iterator[tuple[int, np.ndarray | None, int, Any]]:
+    """The `fields` of the rising `rows`, in one batch or more. Before each: where its span starts,
+    which rows of the span it has, and how long the span is. Other row groups aren't read."""
+    if not n_rows or (rows is not None and not len(rows)):
+        with _reading(file):
+            schema = _opened(file, n_rows).schema_arrow if fields else pa.schema([])
+            yield 0, rows, 0, {name: pa.nulls(0, schema.field(name).type) for name in fields}
+    elif not fields:
+        lengths = piece_lengths(n_rows)
+        yield from ((start, own, lengths[at], {}) for at, start, own in spans(lengths, rows))
+    else:
+        with _reading(file):
+            parquet = _opened(file, n_rows)
+            metadata = parquet.metadata
+            lengths = [metadata.row_group(at).num_rows for at in range(metadata.num_row_groups)]
+            for group, top, wanted in spans(lengths, rows):
+                done, end = 0, lengths[group] if wanted is None else int(wanted[-1]) + 1
+                size = min(PIECE_ROWS, end)
+                for batch in parquet.iter_batches(size, [group], fields, use_threads=False):
+                    if wanted is None:
+                        yield top + done, None, len(batch), batch
+                    elif len(own := wanted[slice(*wanted.searchsorted([done, done + len(batch)]))]):
+                        yield top, own, len(batch), batch.take(own - done)
+                    if (done := done + len(batch)) >= end:
+                        break
+                else:
+                    raise file.damaged(f"has {done:,} rows in a group of {lengths[group]:,}")
+
+
+def _opened(file: StoredFile, n_rows: int) -> pq.ParquetFile:
+    parquet = pq.ParquetFile(_CheckedStream(file.kept_open()), pre_buffer=False)
+    metadata = parquet.metadata
+    in_groups = sum(metadata.row_group(at).num_rows for at in range(metadata.num_row_groups))
+    for found in (metadata.num_rows, in_groups):
+        if found != n_rows:
+            raise file.damaged(f"has {found:,} rows, not {n_rows:,}")
+    return parquet
+
+
+@contextmanager
+def _reading(file: StoredFile) -> Iterator[None]:
     try:
-        parquet = pq.ParquetFile(_CheckedStream(file.kept_open()), pre_buffer=False)
-        if parquet.metadata.num_rows != n_rows:
-            raise file.damaged(f"has {parquet.metadata.num_rows:,} rows, not {n_rows:,}")
-        return parquet.read(fields, use_threads=False)
-    except (pa.ArrowException, OSError, UnicodeError) as error:
+        yield
+    except (pa.ArrowException, OSError, UnicodeError, KeyError) as error:
         # pyarrow's own OSErrors have no number.
         if isinstance(error, MemoryError) or getattr(error, "errno", None):
             raise

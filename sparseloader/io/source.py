@@ -45,6 +45,8 @@ class Request:
     scratch: Path | None = None
     #: `obsm` arrays that a joined store has, and which are read too if they are there and usable.
     shared_obsm: tuple[str, ...] = ()
+    #: Whether `obs` is used up while the file is sure to be there, so that it may stay in the file.
+    streams_obs: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import UserDict
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,20 +12,20 @@ import pandas as pd
 
 from ..errors import listing
 from .names import are_names, check_order
-
-#: ``read(names)`` gives those columns, under any index; ``read(None)`` gives the whole table.
-#: It must be picklable, since stores go to DataLoader workers.
-ReadTable = Callable[[Sequence[str] | None], pd.DataFrame]
+from .pieces import InMemory, Names, PieceReader, Taken, end_to_end, joined_column
 
 
 class Table:
     """A data frame that may still be on disk. A store and its views share one."""
 
+    #: Whether `concat_obs` made its column "part".
+    names_parts = False
+
     def __init__(
-        self, kind: str, source: pd.DataFrame | ReadTable, names: Sequence[str] = ()
+        self, kind: str, source: pd.DataFrame | PieceReader, names: Sequence[str] = ()
     ) -> None:
-        self.kind, self._source, self._names = kind, source, list(names)
-        self._length = len(source) if isinstance(source, pd.DataFrame) else None
+        self.kind, self._source = kind, source
+        self.length = len(source) if isinstance(source, pd.DataFrame) else source.length
 
     @classmethod
     def of(cls, kind: str, given: Any, length: int) -> Table:
@@ -53,7 +52,7 @@ class Table:
         """`Table.of`, with a warning if what is given has this table's names in another order."""
         new = Table.of(self.kind, given, length)
         parts = given.items() if isinstance(given, Mapping) else [(None, given)]
-        if self._length is None or self._length == len(self._source):  # type: ignore[arg-type]
+        if not isinstance(self._source, pd.DataFrame) or self.length == len(self._source):
             for name, part in parts:
                 self.check_order(part, f"the new {self.kind}{'' if name is None else [name]}")
         return new
@@ -62,12 +61,11 @@ class Table:
     def frame(self) -> pd.DataFrame:
         """The whole table. Users may edit it, and it matches the matrix only by position."""
         if not isinstance(self._source, pd.DataFrame):
-            self._source = self._source(None)
-            self._length = len(self._source)
-        if len(self._source) != self._length:
+            self._source = self.peek()
+        if len(self._source) != self.length:
             remedy = "take()" if self.kind == "obs" else "select_columns()"
             raise ValueError(
-                f"{self.kind} was changed in place from {self._length:,} entries to "
+                f"{self.kind} was changed in place from {self.length:,} entries to "
                 f"{len(self._source):,}, and no longer matches the matrix. Assign a whole "
                 f"{self.kind} or load the store again, and filter with {remedy}."
             )
@@ -75,7 +73,22 @@ class Table:
 
     def peek(self) -> pd.DataFrame:
         """The whole table. One that is still on disk stays there."""
-        return self.frame if isinstance(self._source, pd.DataFrame) else self._source(None)
+        return self.frame if isinstance(self._source, pd.DataFrame) else end_to_end(self.pieces())
+
+    @property
+    def reader(self) -> PieceReader:
+        return InMemory(self.frame) if isinstance(self._source, pd.DataFrame) else self._source
+
+    def pieces(self, names: Names = None, *, index: bool = True) -> Iterator[pd.DataFrame]:
+        """These columns, by default all, in runs of rows that have the types of the whole."""
+        return self.reader.pieces(names, None, index)
+
+    @property
+    def index(self) -> pd.Index:
+        """The rows' names, read alone if the table hasn't been."""
+        if isinstance(self._source, pd.DataFrame):
+            return self.frame.index
+        return end_to_end(self.pieces([])).index
 
     def has_the_rows_of(self, other: Table) -> bool:
         """Whether that is known without reading either."""
@@ -85,15 +98,15 @@ class Table:
         """Warn if `value`, which goes with this table by position, has its names reordered."""
 
         def labels() -> pd.Index:  # a bare matrix has none that a user's table could come from
-            frame = self.peek()
-            is_bare = isinstance(frame.index, pd.RangeIndex) and not len(frame.columns)
-            return frame.index[:0] if is_bare else frame.index
+            index = self.index
+            return index[:0] if isinstance(index, pd.RangeIndex) and not self.names else index
 
         check_order(value, labels, what, self.kind)
 
     @property
     def names(self) -> list[str]:
-        return list(self._source.columns) if isinstance(self._source, pd.DataFrame) else self._names
+        source = self._source
+        return list(source.columns) if isinstance(source, pd.DataFrame) else source.names
 
     def column(self, name: str) -> pd.Series:
         """One column to take labels or numbers from. A subclass may make labels categorical."""
@@ -107,8 +120,10 @@ class Table:
             )
         if self.names.count(name) > 1:
             raise ValueError(f"{self.kind} has several columns named {name!r}")
-        source = self._source
-        return (self.frame if isinstance(source, pd.DataFrame) else source([name]))[name]
+        if isinstance(self._source, pd.DataFrame):
+            return self.frame[name]
+        pieces = [piece.iloc[:, 0] for piece in self.pieces([name], index=False)]
+        return joined_column(pieces).rename(name)
 
     def copy(self) -> Table:
         twin = copy.copy(self)  # of the same class: a shard's table knows the whole's labels
@@ -117,9 +132,16 @@ class Table:
         return twin
 
     def take(self, rows: np.ndarray) -> Table:
-        if isinstance(self._source, pd.DataFrame):
-            return Table(self.kind, self.frame.take(rows))
-        return Table(self.kind, partial(_read_rows, self._source, rows), self._names)
+        """These rows, numbered from 0. Of a table on disk, no others are ever read."""
+        source = self._source
+        if isinstance(source, pd.DataFrame):
+            taken = Table(self.kind, self.frame.take(rows))
+        elif isinstance(source, Taken):
+            taken = Table(self.kind, Taken(source.whole, source.rows[rows]))
+        else:
+            taken = Table(self.kind, Taken(source, rows))
+        taken.names_parts = self.names_parts
+        return taken
 
 
 class RowArrays(UserDict[str, Any]):
@@ -149,10 +171,6 @@ def take_with_gaps(frame: pd.DataFrame, numbers: np.ndarray, names: pd.Index) ->
         for at, dtype in enumerate(frame.dtypes):
             frame.isetitem(at, frame.iloc[:, at].astype(nullable_type(dtype)))
     return frame.reindex(numbers).set_axis(names)
-
-
-def _read_rows(read: ReadTable, rows: np.ndarray, names: Sequence[str] | None) -> pd.DataFrame:
-    return read(names).take(rows)
 
 
 def _as_column(values: Any) -> Any:

@@ -1,0 +1,189 @@
+"""Several tables as one, whose columns are read only when they are asked for, part by part."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ..errors import warn
+from .annotations import Table
+from .pieces import (
+    Names,
+    PieceReader,
+    frame_of,
+    joined_column,
+    numbered,
+    piece_lengths,
+    spans,
+)
+from .uniting import Union, are_telling, first_values, repeated_name, telling_values
+
+PART_COLUMN = "part"
+
+
+def concat_obs(tables: Sequence[Table], parts: Sequence[Any]) -> Table:
+    """The rows of `tables` in order, with the categorical column "part", which holds `parts`.
+
+    Nothing is read yet, and later edits of a table don't show. A column "part" that the tables
+    have is kept as "part_before", with a warning unless this function made it.
+    """
+    readers = [table.copy().reader for table in tables]
+    taken, renamed = {name for reader in readers for name in reader.names}, {}
+    if PART_COLUMN in taken:
+        renamed[PART_COLUMN] = earlier = f"{PART_COLUMN}_before"
+        while earlier in taken:
+            renamed[PART_COLUMN] = earlier = f"{earlier}_"
+        for table, part in zip(tables, parts, strict=True):
+            if PART_COLUMN in table.names and not table.names_parts:
+                warn(
+                    f"the part {part!r} has a column {PART_COLUMN!r} of its own, which is now "
+                    f"obs[{earlier!r}]. obs[{PART_COLUMN!r}] names the part that a row is in."
+                )
+                break
+    table = Table("obs", Stacked(readers, PART_COLUMN, parts, renamed))
+    table.names_parts = True
+    return table
+
+
+class Stacked(PieceReader):
+    """`tables` end to end, with a last column `label` that gives each row its one of `parts`.
+
+    Their columns are matched by name, after those in `renamed` have got their new names.
+    """
+
+    def __init__(
+        self,
+        tables: Sequence[PieceReader],
+        label: str,
+        parts: Sequence[Any],
+        renamed: Mapping[Any, Any],
+    ) -> None:
+        self._tables, self._label = list(tables), label
+        self._lengths = [table.length for table in tables]
+        self.length = sum(self._lengths)
+        codes, categories = pd.Index(list(parts), tupleize_cols=False).factorize()
+        self._parts = pd.Categorical.from_codes(codes, categories)
+        lists = dict.fromkeys(tuple(table.names) for table in tables)
+        for names in lists:
+            if len(set(names)) < len(names):
+                raise repeated_name(next(name for name in names if names.count(name) > 1))
+        #: Each column's name in the tables, by its name here.
+        self._stored = {renamed.get(name, name): name for name in chain.from_iterable(lists)}
+        self._unions: dict[Any, Union] = {}
+
+    @property
+    def names(self) -> list[Any]:
+        return [*self._stored, self._label]
+
+    def pieces(self, names: Names, rows: np.ndarray | None, index: bool) -> Iterator[pd.DataFrame]:
+        names = self.names if names is None else list(names)
+        stored = list(dict.fromkeys(self._stored[name] for name in names if name != self._label))
+        self._unite([name for name in stored if name not in self._unions])
+        reads_index = index and self._index_type is not None
+        found = spans(self._lengths, rows)
+        for at, start, own in chain([next(found, (0, 0, np.empty(0, np.int64)))], found):
+            done = 0
+            for piece in self._read(at, stored, own, reads_index):
+                length, given = len(piece), dict(piece.items())
+                columns = [self._column(name, at, given, length) for name in names]
+                if reads_index:
+                    labels = self._index(at, piece.index)
+                elif own is None:
+                    labels = pd.RangeIndex(start + done, start + done + length)
+                else:
+                    labels = numbered(pd.RangeIndex(self.length), start, own[done:][:length], 0)
+                yield frame_of(columns, names, labels)
+                done += length
+
+    def _read(
+        self, at: int, names: list[Any], rows: np.ndarray | None, index: bool
+    ) -> Iterator[pd.DataFrame]:
+        """Pieces of one table, with those of `names` that it has. For none it isn't touched."""
+        table = self._tables[at]
+        has = set(table.names)
+        if (own := [name for name in names if name in has]) or index:
+            return table.pieces(own, rows, index)
+        lengths = piece_lengths(table.length if rows is None else len(rows)) or [0]
+        return (pd.DataFrame(index=pd.RangeIndex(length)) for length in lengths)
+
+    def _column(self, name: Any, at: int, given: dict[Any, pd.Series], length: int) -> pd.Series:
+        if name == self._label:
+            return pd.Series(self._parts[at : at + 1].repeat(length), copy=False)
+        stored = self._stored[name]
+        return self._unions[stored].piece(at, given.get(stored), length)
+
+    def _unite(self, names: list[Any]) -> None:
+        """Settle these columns' types. As a rule, that takes only each table's first row."""
+        if not names:
+            return
+        heads = [self._first_values(at, names) for at in range(len(self._tables))]
+        for name in names:
+            columns = firsts = [head.pop(name, None) for head in heads]
+            if not are_telling(firsts):
+                columns = [
+                    first
+                    if first is None or not len(first)
+                    else telling_values(_column_pieces(table, name), firsts)
+                    for table, first in zip(self._tables, firsts, strict=True)
+                ]
+            self._unions[name] = Union.of(columns, self._lengths)
+
+    def _first_values(self, at: int, names: list[Any]) -> dict[Any, pd.Series]:
+        table, firsts = self._tables[at], {}
+        for name, column in next(self._read(at, names, _first_row(table), False)).items():
+            first = first_values(column)
+            is_open = column.dtype == object and table.may_mix_types(name)
+            if is_open or not len(first):
+                for piece in _column_pieces(table, name):
+                    first = first_values(joined_column([first, first_values(piece)]))
+                    if len(first) > is_open:
+                        break
+            firsts[name] = first
+        return firsts
+
+    @cached_property
+    def _index_type(self) -> tuple[pd.Index, list[bool]] | None:
+        """An index of the whole's type and names, and which tables' numbers become text in it.
+
+        None if every table only numbers its rows, so that the whole does.
+        """
+        filled = [at for at, length in enumerate(self._lengths) if length] or [0]
+        heads = {at: self._tables[at].first_label() for at in filled}
+        if all(isinstance(head, pd.RangeIndex) for head in heads.values()):
+            return None
+        has_text = not all(map(pd.api.types.is_integer_dtype, heads.values()))
+        as_text = [
+            has_text and isinstance(heads.get(at), pd.RangeIndex) for at in range(len(self._tables))
+        ]
+        first, *others = (head.astype(str) if as_text[at] else head for at, head in heads.items())
+        return first.append(others), as_text
+
+    def _index(self, at: int, own: pd.Index) -> pd.Index:
+        assert self._index_type is not None
+        whole, as_text = self._index_type
+        if not len(own):
+            return whole[:0]
+        if isinstance(whole, pd.MultiIndex):
+            levels = [_typed(own.get_level_values(k), t) for k, t in enumerate(whole.dtypes)]
+            return pd.MultiIndex.from_arrays(levels, names=whole.names)
+        own = own.astype(str) if as_text[at] else own.to_flat_index()
+        return _typed(own, whole.dtype).rename(whole.name)
+
+
+def _typed(index: pd.Index, dtype: Any) -> pd.Index:
+    if isinstance(dtype, pd.CategoricalDtype):  # `astype` ignores the order of unordered categories
+        return pd.CategoricalIndex(index.astype(object), dtype=dtype)
+    return pd.Index(index.astype(dtype).array, dtype=dtype, tupleize_cols=False)
+
+
+def _first_row(table: PieceReader) -> np.ndarray:
+    return np.arange(min(table.length, 1))
+
+
+def _column_pieces(table: PieceReader, name: Any) -> Iterator[pd.Series]:
+    return (piece.iloc[:, 0] for piece in table.pieces([name], None, False))
