@@ -28,11 +28,12 @@ from typing import Any
 import numba
 import numba.extending
 import torch
+from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 from torch import Tensor
 
-from .intrinsics import Pointer, atomic_add, like, on_stack
+from .intrinsics import Pointer, atomic_add, like, on_stack, stack_room
 from .numbers import BFLOAT16, FLOAT16, ShortFloatPointer, inlined, read
 from .threads import ENTRY, Entry, Threads
 
@@ -54,10 +55,41 @@ def launch(kernel: Any, n_threads: int, *arguments: Argument) -> None:
 
 def prepare(kernel: Any, *arguments: Argument) -> Callable[..., None]:
     """``run(n_threads, *words)``, for arguments of these types, each given as its `word`."""
-    kinds: list[Any] = [
-        a if isinstance(a, torch.dtype) else getattr(a, "dtype", type(a)) for a in arguments
-    ]
-    return _specialise(kernel, tuple(kinds))
+    return _specialise(kernel, _kinds(arguments))[0]
+
+
+def subroutine(kernel: Any, *arguments: Argument) -> int:
+    """The address by which kernels `call` this one, with arguments of these types and no `work`.
+
+    Code that is slow to compile is then compiled once, and not for every type of its callers.
+    """
+    return _specialise(kernel, _kinds(arguments))[1]
+
+
+@intrinsic
+def call(typing: Any, function: Any, arguments: Any) -> Any:
+    """Run a `subroutine` on a tuple of pointers and integers."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        word = context.get_value_type(types.int64)
+        block = stack_room(builder, word, len(arguments))
+        for at, kind in enumerate(arguments):
+            value = builder.extract_value(args[1], at)
+            if isinstance(kind, types.CPointer):
+                value = builder.ptrtoint(value, word)
+            else:
+                value = context.cast(builder, value, kind, types.int64)
+            builder.store(value, builder.gep(block, [word(at)]))
+        prototype = ir.FunctionType(ir.VoidType(), [block.type])
+        builder.call(builder.inttoptr(args[0], prototype.as_pointer()), [block])
+
+    return types.void(types.int64, arguments), emit
+
+
+def _kinds(arguments: tuple[Argument, ...]) -> tuple[Any, ...]:
+    return tuple(
+        [a if isinstance(a, torch.dtype) else getattr(a, "dtype", type(a)) for a in arguments]
+    )
 
 
 def word(argument: Argument) -> int | float:
@@ -94,7 +126,7 @@ def _entry(block: Any) -> None:
 
 
 @cache
-def _specialise(kernel: Any, kinds: tuple[Any, ...]) -> Callable[..., None]:
+def _specialise(kernel: Any, kinds: tuple[Any, ...]) -> tuple[Callable[..., None], int]:
     _register_short_floats()
     members = [_numba_type(kind) for kind in kinds]
     packed = types.Tuple([types.CPointer(types.int64), *members])
@@ -127,7 +159,7 @@ def _specialise(kernel: Any, kinds: tuple[Any, ...]) -> Callable[..., None]:
         else:
             _threads.run(function, ctypes.addressof(block), n_threads)
 
-    return run
+    return run, function
 
 
 @cache

@@ -20,6 +20,7 @@ template <typename T> T __ldg(const T* address) { return *address; }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 inline long long __double_as_longlong(double x) { return __builtin_bit_cast(long long, x); }
+inline double __longlong_as_double(long long x) { return __builtin_bit_cast(double, x); }
 
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __popcll(unsigned long long x) { return __builtin_popcountll(x); }
@@ -47,6 +48,13 @@ ATOMIC(atomicAnd, __atomic_fetch_and)
 ATOMIC(atomicXor, __atomic_fetch_xor)
 ATOMIC(atomicExch, __atomic_exchange_n)
 #undef ATOMIC
+
+template <typename T>
+T atomicMin(T* address, T value) {
+  T old = __atomic_load_n(address, __ATOMIC_RELAXED);
+  while (!__atomic_compare_exchange_n(address, &old, min(old, value), false, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {}
+  return old;
+}
 
 template <typename Real>
 Real add_atomically(Real* address, Real value) {
