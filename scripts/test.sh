@@ -14,7 +14,7 @@ if [ "${1:-}" = --quick ]; then
         tests/store/test_{store,views,operators,reductions,packed,names}.py \
         tests/loader/test_{samplers,plan,batches,outputs,sampling,resume,shards}.py \
         tests/loader/test_{chains,extending,released_states}.py \
-        tests/kernels/test_{memory,threads,rank,unpack}.py \
+        tests/kernels/test_{memory,threads,tokens,unpack}.py \
         tests/folder/test_{folder,released}.py \
         tests/io/test_{memory,anndata_files,bare_files,tenx,joining,readers}.py \
         tests/ops/test_{products,aggregation,slices}.py

@@ -11,17 +11,31 @@ if TYPE_CHECKING:
     from . import ops
     from .io.convert import convert
     from .io.load import load
+    from .kernels.tokens import TokenBatch
     from .loader.loader import SparseLoader
+    from .loader.outputs import Tokens
     from .loader.split import split
     from .store.store import CSRStore
 
 __version__ = "0.1.0"
-__all__ = ["CSRStore", "FormatError", "SparseLoader", "convert", "load", "ops", "split"]
+__all__ = [
+    "CSRStore",
+    "FormatError",
+    "SparseLoader",
+    "TokenBatch",
+    "Tokens",
+    "convert",
+    "load",
+    "ops",
+    "split",
+]
 
 # Imported on first use, so that the command line can answer without loading torch.
 _HOMES = {
     "CSRStore": ".store.store",
     "SparseLoader": ".loader.loader",
+    "TokenBatch": ".kernels.tokens",
+    "Tokens": ".loader.outputs",
     "convert": ".io.convert",
     "load": ".io.load",
     "split": ".loader.split",

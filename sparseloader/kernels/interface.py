@@ -11,6 +11,7 @@ from torch import Tensor
 from .csr import Csr
 from .form import Form
 from .packed import PackedRows
+from .tokens import TokenArrays, TokenRules
 
 #: ``run(rows, out)`` writes ``out[k] = y[rows[k]]``. `rows` is int64, and a negative one counts
 #: from the end; one out of range gives zeros. `out` is `[len(rows), n_columns]`, contiguous and
@@ -23,6 +24,10 @@ Gather = Callable[[Tensor, Tensor], None]
 #: `columns`, which is int64, and `values` are ``offsets[-1] - offsets[0]`` long. It never waits for
 #: the device.
 SparseRows = Callable[[Tensor, Tensor, Tensor, Tensor], None]
+
+#: ``run(rules, key, rows, row_ids, out)`` writes the tokens of ``y[rows]``. `rows` is int64, and
+#: one past the end is empty. Draws depend on `key` and the int64 `row_ids`. It never waits.
+Tokenize = Callable[[TokenRules, int, Tensor, Tensor, TokenArrays], None]
 
 
 class Backend(Protocol):
@@ -58,12 +63,8 @@ class Backend(Protocol):
     def unpack(self, packed: PackedRows, rows: Tensor, out: Csr) -> None:
         """Decode `rows`, which are in range, into `out`, whose `indptr` fits their lengths."""
 
-    def rank(self, matrix: Csr, columns: Tensor, values: Tensor, mask: Tensor) -> None:
-        """Write each row's non-zeros, largest first, ties by column and NaN last, while they fit.
-
-        `matrix.data` is float32 or float64, and may hold zeros. The outputs are `[rows, width]`:
-        `columns` int64, `values` of the data's type, and `mask` bool. The rest of a row is zeros.
-        """
+    def tokens(self, matrix: Csr, form: Form, dtype: torch.dtype, real: torch.dtype) -> Tokenize:
+        """Prepare to write tokens with values of `dtype`. They are compared as `real`."""
 
     def values(self, matrix: Csr, form: Form, dtype: torch.dtype, real: torch.dtype) -> Tensor:
         """The transformed value of every stored entry: `[nnz]` of `dtype`."""

@@ -100,5 +100,5 @@ def _aligned_bytes(n_bytes: int) -> np.ndarray:
 
 _NUMPY_TYPE: dict[torch.dtype, np.dtype] = {
     getattr(torch, name): np.dtype(name)
-    for name in "uint8 int8 uint16 int16 int32 uint32 int64 float16 float32 float64".split()  # noqa: SIM905
+    for name in "bool uint8 int8 uint16 int16 int32 uint32 int64 float16 float32 float64".split()  # noqa: SIM905
 } | {torch.bfloat16: np.dtype(np.int16)}

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from torch import Tensor
 from .. import kernels
 from ..kernels.csr import Csr, accumulator_type
 from ..kernels.form import Form
-from ..kernels.interface import Backend, Gather
+from ..kernels.interface import Backend, Gather, Tokenize
 from ..kernels.memory import upload
 from .layouts.interface import Allocate, Layout, host_offsets
 from .layouts.plain import Plain
@@ -188,6 +189,10 @@ class Window:
         """`Backend.sparse_rows` of a plain window, which finds the rows under `index`."""
         return self._bound(_bind_sparse_rows, dtype)
 
+    def tokens(self, dtype: torch.dtype, real: torch.dtype) -> Tokenize:
+        """`Backend.tokens` of a plain window, which finds the rows under `marked`."""
+        return self._bound(_BIND_TOKENS[real], dtype)
+
     def _as_plain(self, scratch: Allocate | None) -> Window:
         (csr, form), count = self.read(scratch), len(self.rows)
         index = torch.arange(count, device=csr.device)
@@ -208,3 +213,12 @@ class Window:
 def _bind_sparse_rows(layout: Layout, form: Form, dtype: torch.dtype, real: torch.dtype) -> Any:
     assert layout.csr is not None
     return kernels.backend_for(layout.device).sparse_rows(layout.csr, form, dtype, real)
+
+
+def _bind_tokens(real: torch.dtype, layout: Layout, form: Form, dtype: torch.dtype, _: Any) -> Any:
+    assert layout.csr is not None
+    return kernels.backend_for(layout.device).tokens(layout.csr, form, dtype, real)
+
+
+# A matrix keeps what it has bound under the binder's identity.
+_BIND_TOKENS = {real: partial(_bind_tokens, real) for real in (torch.float32, torch.float64)}

@@ -57,18 +57,22 @@ class Epoch(NamedTuple):
 PLAIN, PACKED = {"device": "cuda"}, {"device": "cuda", "packed": True}
 HOST, DISK = {"device": "cpu"}, {"mmap": True}
 CSR, RANKED = {"output": "csr"}, {"output": "ranked", "max_length": 128}
+TOKENS = {"output": sl.Tokens(128, range(COLUMNS), select="random", bins=5, start=[1], hide=0.1)}
 EPOCHS = {
     "dense": Epoch(PLAIN, {}, (1, 0), (0, 1), 0.12),
     "dense, with labels": Epoch(PLAIN, {"obs": ["kind"]}, (1, 0), (0, 2), 0.16),
     "weights": Epoch(PLAIN, {"weights": np.arange(ROWS)}, (1, 0), (0, 1), 0.12),
     "balance": Epoch(PLAIN, {"balance": "kind"}, (1, 0), (0, 1), 0.12),
     "csr": Epoch(PLAIN, CSR, (1, 0), (1, 1), 0.2),
-    "ranked": Epoch(PLAIN, RANKED, (0, 3), (29, 3), 14),
+    "ranked": Epoch(PLAIN, RANKED, (1, 0), (0, 1), 0.12),
+    "tokens": Epoch(PLAIN, TOKENS, (1, 0), (0, 1), 0.12),
     "packed": Epoch(PACKED, {}, (1, 1), (0, 4), 3.4),
     "packed, csr": Epoch(PACKED, CSR, (1, 1), (1, 4), 3.4),
     "host": Epoch(HOST, {}, (1, 0), (0, 2), 6.5),
     "host, csr": Epoch(HOST, CSR, (1, 0), (1, 2), 6.5),
     "host, packed": Epoch(HOST | {"packed": True}, {}, (1, 1), (0, 4), 5.9),
+    "host, tokens": Epoch(HOST, TOKENS, (1, 0), (0, 2), 6.6),
+    "packed, tokens": Epoch(PACKED, TOKENS, (1, 1), (0, 4), 3.4),
     "disk": Epoch(DISK, {}, (1, 0), (0, 2), 6.5),
 }
 

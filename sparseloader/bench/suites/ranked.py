@@ -12,7 +12,7 @@ import torch
 
 from ...io.load import load
 from ...loader.loader import SparseLoader
-from ...loader.outputs.sparse import RankedBatch
+from ...loader.outputs import RankedBatch
 from ...store.store import CSRStore
 from ..contenders import Job, drain, from_loader, require
 from ..report import Comparison

@@ -5,9 +5,9 @@ from .gather import gather
 from .gather_packed import gather_packed
 from .moments import moments
 from .products import gram, matmul, matmul_transposed
-from .rank import rank
 from .select_columns import select_columns
 from .sparse_rows import sparse_rows, take, values
+from .tokens import tokens
 from .unpack import unpack
 
 NAME = "cpu"
@@ -21,10 +21,10 @@ __all__ = [
     "matmul_transposed",
     "moments",
     "problem",
-    "rank",
     "select_columns",
     "sparse_rows",
     "take",
+    "tokens",
     "unpack",
     "values",
 ]

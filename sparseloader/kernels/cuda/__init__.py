@@ -1,8 +1,8 @@
 """The CUDA back end: kernels of our own where no library does the job, and torch for the rest."""
 
-from ..portable import gram, matmul, matmul_transposed, rank, select_columns
+from ..portable import gram, matmul, matmul_transposed, select_columns
 from .availability import problem
-from .launchers import gather, moments, sparse_rows, take, unpack, values
+from .launchers import gather, moments, sparse_rows, take, tokens, unpack, values
 
 gather_packed = None  # each tile of a row would have to decode all of it
 NAME = "cuda"
@@ -15,10 +15,10 @@ __all__ = [
     "matmul_transposed",
     "moments",
     "problem",
-    "rank",
     "select_columns",
     "sparse_rows",
     "take",
+    "tokens",
     "unpack",
     "values",
 ]

@@ -26,4 +26,15 @@ struct RowDraws {
   __device__ __forceinline__ unsigned operator()(unsigned counter) const {
     return mix(mix(counter ^ low) + high);
   }
+
+  // The counter that gives this draw.
+  __device__ __forceinline__ unsigned counter_of(unsigned draw) const {
+    return unmix(unmix(draw) - high) ^ low;
+  }
+
+  static __device__ __forceinline__ unsigned unmix(unsigned x) {
+    x = (x ^ x >> 16) * 0x43021123u;
+    x = (x ^ x >> 15 ^ x >> 30) * 0x1D69E2A5u;
+    return x ^ x >> 16;
+  }
 };

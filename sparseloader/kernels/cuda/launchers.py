@@ -11,8 +11,9 @@ from torch import Tensor
 
 from ..csr import Csr, index_type
 from ..form import Form
-from ..interface import Gather, SparseRows
+from ..interface import Gather, SparseRows, Tokenize
 from ..packed import PackedRows
+from ..tokens import TokenArrays, TokenRules
 from . import runtime
 
 #: The most output that one block builds. Eight such blocks fit a multiprocessor since sm_80.
@@ -113,6 +114,31 @@ def sparse_rows(matrix: Csr, form: Form, dtype: torch.dtype, real: torch.dtype) 
         if count and values.numel():
             batch = pointers(device, rows, offsets, columns, values)
             kernel(_blocks(count * team), 0, (*fixed, count, *batch))
+
+    return run
+
+
+def tokens(matrix: Csr, form: Form, dtype: torch.dtype, real: torch.dtype) -> Tokenize:
+    device, kernel = matrix.device, _load("tokens.cu", "tokens", matrix, dtype, real)
+    source, owners = _source(matrix, form, real)
+    fixed = runtime.prepared((*source, matrix.n_rows))
+    types = (torch.int64, dtype, torch.bool, torch.bool)
+
+    def run(
+        rules: TokenRules, key: int, rows: Tensor, row_ids: Tensor, out: TokenArrays,
+        _owners: object = owners,
+    ) -> None:  # fmt: skip
+        count = rows.numel()
+        shape, given = (count, rules.length), zip(out, types, strict=True)
+        if not (
+            rows.dtype is row_ids.dtype is torch.int64
+            and row_ids.numel() == count <= runtime.MAX_BLOCKS
+            and all(x is None or (x.dtype is kind and x.shape == shape) for x, kind in given)
+        ):
+            raise ValueError(f"tokens needs int64 rows and their ids, and {shape} each of {types}")
+        if count:
+            arrays = pointers(device, rules.ids, rules.special, rows, row_ids, *out)
+            kernel(count, 2 * rules.bins * real.itemsize, (*fixed, *rules.numbers, key, *arrays))
 
     return run
 

@@ -3,8 +3,9 @@
 Temporaries take about 50 bytes for each entry touched, so callers pass blocks of rows.
 """
 
-from .blocks import gram, matmul, matmul_transposed, moments, rank, select_columns, values
+from .blocks import gram, matmul, matmul_transposed, moments, select_columns, values
 from .rows import gather, sparse_rows, take, unpack
+from .tokens import tokens
 
 gather_packed = None
 NAME = "portable"
@@ -16,10 +17,10 @@ __all__ = [
     "matmul",
     "matmul_transposed",
     "moments",
-    "rank",
     "select_columns",
     "sparse_rows",
     "take",
+    "tokens",
     "unpack",
     "values",
 ]

@@ -1,4 +1,4 @@
-"""Kernels over a whole block of rows: values, sums, ranks, chosen columns and products.
+"""Kernels over a whole block of rows: values, sums, chosen columns and products.
 
 Products go through torch's sparse tensors, which on a GPU means cuSPARSE.
 """
@@ -36,25 +36,6 @@ def moments(matrix: Csr, form: Form, axis: int, center: Tensor | None) -> Tensor
     for total, term in zip(sums, terms, strict=True):
         total.index_add_(0, group, term)
     return sums
-
-
-def rank(matrix: Csr, columns: Tensor, values: Tensor, mask: Tensor) -> None:
-    if not matrix.nnz:
-        for out in (columns, values, mask):
-            out.zero_()
-        return
-    data, indptr = matrix.data, matrix.indptr
-    is_nan = data.isnan()
-    order = data.masked_fill(is_nan, 0).argsort(descending=True, stable=True)
-    group = 3 * rows_of_entries(matrix) + is_nan + 2 * (data == 0)  # numbers, NaNs, zeros
-    order = order[group[order].argsort(stable=True)]
-
-    places = indptr[:-1, None] + torch.arange(mask.shape[1], device=data.device)
-    entries = order[places.clamp(max=matrix.nnz - 1)]
-    values.copy_(data[entries])
-    torch.logical_and(places < indptr[1:, None], values != 0, out=mask)
-    torch.mul(widen(matrix.indices, torch.int32)[entries], mask, out=columns)
-    values.masked_fill_(~mask, 0)
 
 
 def select_columns(matrix: Csr, columns: Tensor) -> Csr:
