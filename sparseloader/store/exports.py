@@ -39,7 +39,7 @@ def to_cupy(matrix: Matrix) -> Any:
     import cupy
     import cupyx.scipy.sparse
 
-    if matrix.layout.nnz > _INT32_MAX:
+    if matrix.nnz > _INT32_MAX:
         raise ValueError(
             "cupyx may cut offsets past 2**31 to 32 bits: take fewer rows, or use to_torch()"
         )
@@ -53,7 +53,7 @@ def to_cupy(matrix: Matrix) -> Any:
 
 def _arrays(matrix: Matrix, device: torch.device, purpose: str) -> tuple[Tensor, Tensor, Tensor]:
     blocks = matrix.sparse_blocks(purpose)
-    capacity, dtype = matrix.layout.nnz, _value_type(matrix, device)
+    capacity, dtype = matrix.nnz, _value_type(matrix, device)
     index = torch.int32 if max(capacity, *matrix.shape) <= _INT32_MAX else torch.int64
     require(
         capacity * (index.itemsize + dtype.itemsize),

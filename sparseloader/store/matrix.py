@@ -18,6 +18,8 @@ from ..kernels.form import Form
 from ..kernels.interface import Backend, Gather
 from ..kernels.memory import Recycler, upload
 from .devices import require, require_support, require_values
+from .layouts.column_map import ColumnMap
+from .layouts.combining import choose_rows, map_columns
 from .layouts.interface import Allocate, Layout
 from .layouts.plain import build_plain, drop_zeros
 from .shard import Shard
@@ -28,6 +30,7 @@ from .window import Window
 BLOCK_NNZ = 1 << 22
 BLOCK_ROWS = 1 << 20
 _SCANNED_NNZ = 1 << 19
+_MEASURED_ROWS = 1 << 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +48,8 @@ class Matrix:
     form: Form = field(default_factory=Form)
     #: Set where these rows are one rank's share of a larger matrix.
     shard: Shard | None = None
+    #: For a corpus, the name of each part and how many rows it had when they were joined.
+    parts: tuple[tuple[str, int], ...] = ()
 
     def __getstate__(self) -> dict[str, Any]:
         # Bound kernels and buffers belong to this process.
@@ -53,6 +58,13 @@ class Matrix:
     @property
     def shape(self) -> tuple[int, int]:
         return self.layout.n_rows, self.layout.n_columns
+
+    @cached_property
+    def nnz(self) -> int:
+        """How many entries it has. Without `exact_lengths`, that takes a pass over the data."""
+        if self.layout.exact_lengths:
+            return self.layout.nnz
+        return sum(block.csr.nnz for block in self.blocks())
 
     @property
     def device(self) -> torch.device:
@@ -94,7 +106,7 @@ class Matrix:
             places = np.where(rows < 0, rows.max(initial=0), rows)
         if self.is_fetched_for(device):
             distinct, places = np.unique(places, return_inverse=True)  # in order, for the disk
-            layout, form = layout.take(distinct, allocate), self.form_of(distinct)
+            layout, form = layout.fetch(distinct, device, allocate), self.form_of(distinct)
         return Window.of(self, rows, layout, form, places)
 
     def in_epoch(self, epoch: int) -> Matrix:
@@ -108,7 +120,7 @@ class Matrix:
         return matrix
 
     def is_fetched_for(self, device: torch.device) -> bool:
-        return self.layout.on_disk or self.layout.device != device
+        return not self.layout.in_place or self.layout.device != device
 
     def spans(
         self, rows: np.ndarray | None, max_nnz: int = BLOCK_NNZ, max_rows: int = BLOCK_ROWS
@@ -117,15 +129,16 @@ class Matrix:
         layout = self.layout
         start, count = 0, layout.n_rows if rows is None else len(rows)
         while start < count:
-            stop = min(start + max_rows, count)
-            if rows is None:
-                ends, limit = layout.offsets[start + 1 : stop + 1], layout.offsets[start] + max_nnz
-            else:
-                lengths = layout.lengths(rows[start : min(stop, start + 65536)])
-                ends, limit = np.cumsum(lengths), max_nnz
-            span = slice(start, start + max(1, int(np.searchsorted(ends, limit, side="right"))))
-            yield span
-            start = span.stop
+            stop, room, limit = start, max_nnz, min(start + max_rows, count)
+            while stop < limit:  # a few rows' lengths at a time, and more if they are short
+                ahead = min(stop + max(_MEASURED_ROWS, (stop - start) // 2), limit)
+                chosen = np.arange(stop, ahead) if rows is None else rows[stop:ahead]
+                ends = np.cumsum(layout.lengths(chosen))
+                stop, room = stop + int(ends.searchsorted(room, "right")), room - ends[-1]
+                if stop < ahead:
+                    break
+            yield slice(start, stop := max(stop, start + 1))
+            start = stop
 
     def blocks(
         self,
@@ -158,15 +171,32 @@ class Matrix:
             self.layout.take(rows), self.form_of(rows), self.shard and self.shard.take(rows)
         )
 
-    def select_columns(self, columns: np.ndarray) -> Matrix:
-        """The stored values of these columns are copied, and the form goes with them."""
+    def choose_rows(self, rows: np.ndarray) -> Matrix:
+        """`take` without a copy of the rows."""
+        layout, shard = choose_rows(self.layout, rows), self.shard and self.shard.take(rows)
+        return replace(self, layout=layout, form=self.form_of(rows), shard=shard)
+
+    def map_columns(self, columns: ColumnMap, copy: bool = False) -> Matrix:
+        """The stored columns through a map, as they are read or in a plain copy."""
+        self.require_addable(columns)
+        layout = map_columns(self.layout, columns)
+        if copy:
+            blocks = (block.csr for block in Matrix(layout).blocks())
+            layout = build_plain(blocks, columns.n_columns, self.device)
+        form = self.form.take_columns(upload(columns.sources(), self.device))
+        return replace(self, layout=layout, form=form)
+
+    def select_columns(self, columns: np.ndarray, copy: bool = True) -> Matrix:
+        """Column `k` is ``columns[k]``, or empty for -1. The form goes with them."""
+        if not copy:
+            return self.map_columns(ColumnMap.selecting(columns, self.layout.n_columns))
         chosen = upload(columns, self.device)
         pieces = (self.backend.select_columns(block.csr, chosen) for block in self.blocks())
         layout = build_plain(pieces, len(columns), self.device)
         return replace(self, layout=layout, form=self.form.take_columns(chosen))
 
     def to(self, device: torch.device) -> Matrix:
-        if device == self.device:
+        if device == self.device and not self.layout.is_spread:
             return self
         advice = "Keep it where it is, or keep fewer rows or columns."
         require_values(device, self.layout.value_type)
@@ -188,6 +218,10 @@ class Matrix:
             return self
         layout = build_plain(self.sparse_blocks(purpose), self.layout.n_columns, self.device)
         return replace(self, layout=layout, form=Form())
+
+    def require_addable(self, columns: ColumnMap) -> None:
+        if columns.most_terms > 1 and not self.form.is_identity:
+            raise ValueError("a view's columns can't be added up. Call materialize() first.")
 
     def require_sparse(self, purpose: str) -> None:
         if self.fill is not None:

@@ -66,7 +66,13 @@ def sparse_rows(matrix: Csr, form: Form, dtype: torch.dtype, real: torch.dtype) 
 
 
 def take(offsets: Tensor, array: Tensor, rows: Tensor, out_offsets: Tensor, out: Tensor) -> None:
-    signed(out).copy_(signed(array)[runs(offsets[rows], out_offsets, len(out))])
+    if not len(out) or not len(rows):
+        return
+    # What `out` has beyond the rows is one more run, which is made zeros.
+    ends = torch.cat([out_offsets, out_offsets.new_full((1,), len(out))])
+    entry = runs(torch.cat([offsets[rows], offsets.new_full((1,), len(array))]), ends, len(out))
+    is_beyond = entry >= len(array)
+    signed(out).copy_(signed(array)[entry.masked_fill_(is_beyond, 0)].masked_fill_(is_beyond, 0))
 
 
 def unpack(packed: PackedRows, rows: Tensor, out: Csr) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -37,6 +37,10 @@ class Layout(ABC):
     #: The whole matrix, where kernels can read it in place.
     csr: Csr | None = None
     on_disk = False
+    #: Whether its rows are in the memory of several devices. `device` is then the host.
+    is_spread = False
+    #: How a layout that stores rows itself stores them. None for one that is made of others.
+    is_packed: bool | None = None
     #: If not, `offsets`, `lengths` and `nnz` are upper bounds: reading a row may drop entries.
     exact_lengths = True
 
@@ -48,6 +52,10 @@ class Layout(ABC):
     @abstractmethod
     def take(self, rows: np.ndarray, allocate: Allocate | None = None) -> Layout:
         """These rows in the same layout, in the memory of the same device."""
+
+    def fetch(self, rows: np.ndarray, device: torch.device, allocate: Allocate | None) -> Layout:
+        """These rising rows for a window, in whichever layout is cheapest to move to `device`."""
+        return self.take(rows, allocate)
 
     @abstractmethod
     def read(self, rows: np.ndarray | slice, allocate: Allocate | None = None) -> Csr:
@@ -87,6 +95,23 @@ class Layout(ABC):
         if self.csr is None:
             return None
         return kernels.backend_for(self.device).gather(self.csr, form, dtype, real)
+
+    @property
+    def in_place(self) -> bool:
+        """Whether the kernels of `device` can read the rows where they are."""
+        return not (self.on_disk or self.is_spread)
+
+    @property
+    def leaves(self) -> Sequence[Layout]:
+        """The layouts that store its rows."""
+        return (self,)
+
+    @property
+    def renumbering(self) -> Tensor | None:
+        """The column of each rank, if the rows are packed under other numbers than their own."""
+        if not self.is_packed:
+            return None
+        return self.take(np.zeros(0, np.int64)).renumbering
 
     @property
     def loader_device(self) -> torch.device:

@@ -26,6 +26,7 @@ class Packed(Layout):
     """
 
     ARRAYS = ("indptr", "word_offsets", "words", "columns")
+    is_packed = True
 
     def __init__(self, packed: PackedRows, on_host: tuple[Tensor, Tensor] | None = None) -> None:
         self.packed, self.device, self.value_type = packed, packed.device, packed.value_type
@@ -46,6 +47,10 @@ class Packed(Layout):
     def word_offsets(self) -> np.ndarray:
         """Where each row starts in `words`, on the host."""
         return self._on_host[1].numpy()
+
+    @property
+    def renumbering(self) -> Tensor | None:
+        return self.packed.columns if self.packed.is_renumbered else None
 
     def take(self, rows: np.ndarray, allocate: Allocate | None = None) -> Packed:
         packed, starts = self.packed, self.word_offsets

@@ -31,6 +31,7 @@ class Plain(Layout):
     """Ordinary CSR arrays."""
 
     csr: Csr
+    is_packed = False
 
     def __init__(self, csr: Csr, offsets: np.ndarray | None = None) -> None:
         self.csr, self.device, self.value_type = csr, csr.device, csr.data.dtype

@@ -55,6 +55,16 @@ class ValueRange:
         )
         return cls(True, int(low), int(high), floats) if whole else cls(False, 0, 0, floats)
 
+    @classmethod
+    def of_type(cls, dtype: torch.dtype, terms: int = 1) -> ValueRange:
+        """What any value of `dtype` needs, or a sum of this many. Sums of floats are rounded."""
+        if dtype.is_floating_point:
+            size = max(dtype.itemsize, 4 if terms > 1 else 2)
+            return cls(False, 0, 0, frozenset(t for t in _WHOLE_UP_TO if t.itemsize >= size))
+        low, high = terms * torch.iinfo(dtype).min, terms * torch.iinfo(dtype).max
+        floats = frozenset(t for t, limit in _WHOLE_UP_TO.items() if max(-low, high) <= limit)
+        return cls(True, low, high, floats)
+
     def __or__(self, other: ValueRange) -> ValueRange:
         low, high = min(self.low, other.low), max(self.high, other.high)
         return ValueRange(self.whole and other.whole, low, high, self.floats & other.floats)
