@@ -23,7 +23,7 @@ from ..errors import FormatError
 from ..store.devices import require
 from .descriptors import OpenFile, held_open
 from .locations import Location
-from .urls import Url
+from .urls import Entry, Url
 
 PIECE_BYTES = 1 << 24
 REMEDY = "Copy the folder again, or convert its source again."
@@ -41,6 +41,8 @@ class StoredFile:
 
     #: Set on the result of `kept_open`, if there was a descriptor to spare.
     _held: OpenFile | None = None
+    #: At a URL, what the folder's listing said of the file when it was opened.
+    listed: Entry | None = None
 
     def __init__(self, path: Location, n_bytes: int, crcs: Sequence[int] | None = None) -> None:
         self.path, self.n_bytes = path, n_bytes
@@ -185,6 +187,19 @@ def _fetched_piece(file: StoredFile, piece: int) -> np.ndarray:
     return raw
 
 
+def require_unchanged(files: Sequence[StoredFile]) -> None:
+    """Raise if the listing of their folder, at a URL, shows that one of these was replaced."""
+    folder = files[0].path.parent
+    if isinstance(folder, Url) and files[0].listed is not None:
+        try:
+            listing = folder.listing()
+        except FileNotFoundError:
+            listing = {}
+        for file in files:
+            if listing.get(file.path.name) != file.listed:
+                raise file.changed("was replaced while it was read")
+
+
 class ArrayFile(StoredFile):
     """A `.npy` file whose header agrees with the manifest. Its data starts at `offset`."""
 
@@ -267,10 +282,16 @@ class ArrayFile(StoredFile):
         self, starts: np.ndarray, ends: np.ndarray, out: np.ndarray, n_threads: int
     ) -> None:
         """Fill `out` with each ``array[start:end]``, end to end and unchecked."""
-        starts, ends, raw = self.positions(starts), self.positions(ends), as_bytes(out)
         if isinstance(self.path, Url):
-            self._fetch(self.path, starts, ends, raw)
+            self._fetch(self.path, self.positions(starts), self.positions(ends), as_bytes(out))
             return
+        self._read_ranges(self.positions(starts), self.positions(ends), as_bytes(out), n_threads)
+        if self._held is None:  # it may be another folder's by now, which row checksums may miss
+            self.check_if_changed(starts, ends)
+
+    def _read_ranges(
+        self, starts: np.ndarray, ends: np.ndarray, raw: np.ndarray, n_threads: int
+    ) -> None:
         places, done = np.append(0, np.cumsum(ends - starts)), np.zeros(len(starts), np.int64)
         assert places[-1] == len(raw)
         with self._opened() as file:
@@ -294,6 +315,10 @@ class ArrayFile(StoredFile):
         places = np.append(0, np.cumsum(ends - starts))
         for k in np.argsort(starts):
             self.read_into(int(self.positions(starts[k])), as_bytes(out[places[k] : places[k + 1]]))
+
+    def check_if_changed(self, starts: np.ndarray, ends: np.ndarray) -> None:
+        if self.has_changed:
+            self.check(self.positions(starts), self.positions(ends))
 
     def announce(self, starts: np.ndarray, ends: np.ndarray) -> None:
         """Have the system start on these ranges, all at once, so that the disk stays busy."""

@@ -42,7 +42,7 @@ def entries(folder: Location) -> dict[str, bool]:
     Raises `FileNotFoundError` or `NotADirectoryError` if there is no such folder.
     """
     if isinstance(folder, Url):
-        found = {name: entry["type"] == "directory" for name, entry in folder.listing().items()}
+        found = {name: entry.is_folder for name, entry in folder.listing().items()}
     else:
         with os.scandir(folder) as listed:
             found = {entry.name: entry.is_dir() for entry in listed}

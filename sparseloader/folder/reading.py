@@ -190,7 +190,8 @@ def _require_sizes(folder: Url, stored: list[StoredFile]) -> None:
     with contextlib.suppress(FileNotFoundError, PermissionError):
         listed = folder.listing()
     for file in stored:
-        size = listed.get(file.path.name, {}).get("size")
+        file.listed = listed.get(file.path.name)
+        size = None if file.listed is None else file.listed.size
         try:
             file.require_size((folder / file.path.name).size() if size is None else size)
         except FileNotFoundError:

@@ -26,7 +26,8 @@ from ..store.devices import require, require_values
 from ..store.layouts.interface import Allocate, Layout, host_offsets
 from ..store.layouts.packed import Packed
 from ..store.layouts.plain import Plain
-from .files import REMEDY, ArrayFile, as_bytes
+from .files import IF_REPLACED, REMEDY, ArrayFile, as_bytes, require_unchanged
+from .row_index import RowIndex, lengths
 from .urls import Url
 
 #: Larger `obsm` arrays stay on disk, and get row checksums.
@@ -35,6 +36,8 @@ RESIDENT_OBSM_BYTES = 1 << 26
 _CRC_FIRST_BYTES = 1 << 30
 #: What a thread reads at a time, so that the checks find it in the cache.
 _COPY_BYTES = 4 << 20
+#: The same at a URL, where it is many requests at once.
+_FETCH_BYTES = 64 << 20
 _INDEX_IT = "Index it to read only some of its rows."
 _HOST = torch.device("cpu")
 
@@ -42,8 +45,9 @@ _HOST = torch.device("cpu")
 class OnDisk(Layout):
     """The rows of a folder's `files`, plain or packed; or only those of `subset`.
 
-    Where rows start, and their checksums, are in memory. The files of entries stay open, so
-    replacing the folder is harmless. A loader makes its batches on `target` unless told otherwise.
+    Where rows start, and their checksums, are in memory: with `lazy`, from their first use. The
+    files of entries stay open if they can, and then replacing the folder is harmless. Otherwise
+    it makes the next read an error. A loader makes its batches on `target` unless told otherwise.
     With `crc_first`, files that have no row checksums are checked however large they are.
     """
 
@@ -60,29 +64,31 @@ class OnDisk(Layout):
         crc_first: bool = False,
         lazy: bool = False,
     ) -> None:
-        self._arguments = (files, n_columns, value_type, nnz, target, subset, crc_first)
+        self._arguments = (files, n_columns, value_type, nnz, target, subset, crc_first, lazy)
         self.path, self.is_packed = files["indptr"].path.parent, "words" in files
         self.device, self.n_columns, self.value_type = _HOST, n_columns, value_type
         self._target, self._subset = target, subset
         self._files = [files[n].kept_open() for n in ("indices", "data", "words") if n in files]
         self._types = [getattr(torch, file.dtype.name) for file in self._files]
         self._item_bytes = sum(file.item_bytes for file in self._files)
-        crc_first = crc_first or isinstance(self.path, Url)
-        self._crc_first = crc_first or sum(f.nbytes for f in self._files) <= _CRC_FIRST_BYTES
+        self._is_remote = isinstance(self.path, Url)
+        is_small = sum(file.nbytes for file in self._files) <= _CRC_FIRST_BYTES
+        self._crc_first = crc_first or is_small or self._is_remote
+        self._read_index = partial(RowIndex.read, files, nnz, subset)
 
-        # Row `i` has ``_spans[i + 1] - _spans[i]`` items of each file, from ``_starts[i]`` on.
-        self._starts, self._indptr = _read_offsets(files["indptr"], nnz, subset)
-        self._spans, self.nbytes = self._indptr, self._indptr.nbytes
+        self.n_rows, self.nnz = files["indptr"].shape[0] - 1, nnz
+        n_items = self._files[0].shape[0]
+        if subset is not None or not lazy:
+            index = self._index
+            self.n_rows, self.nnz = len(index.starts), int(index.indptr[-1])
+            n_items = int(index.spans[-1])
+        self.nbytes = n_items * self._item_bytes + 8 * (self.n_rows + 1)
         if self.is_packed:
-            n_words = files["words"].shape[0]
-            self._starts, self._spans = _read_offsets(files["word_offsets"], n_words, subset)
-            self._columns = _read_columns(files["columns"], n_columns)
-            self.nbytes += self._spans.nbytes + self._columns.nbytes
-        self._checksums = None
-        if "rows.checksums" in files:
-            self._checksums = files["rows.checksums"].read()[... if subset is None else subset]
-        self.n_rows, self.nnz = len(self._starts), int(self._indptr[-1])
-        self.nbytes += int(self._spans[-1]) * self._item_bytes
+            self.nbytes += 8 * (self.n_rows + 1) + files["columns"].nbytes
+
+    @cached_property
+    def _index(self) -> RowIndex:
+        return self._read_index()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OnDisk, self._arguments
@@ -93,12 +99,16 @@ class OnDisk(Layout):
 
     @property
     def offsets(self) -> np.ndarray:
-        return self._indptr
+        """A copy, which is twice the size of what is kept. `lengths` needs none."""
+        return self._index.indptr.astype(np.int64, copy=False)
+
+    def lengths(self, rows: np.ndarray) -> np.ndarray:
+        return lengths(self._index.indptr, rows)
 
     def take(self, rows: np.ndarray, allocate: Allocate | None = None) -> Layout:
         from ..kernels.cpu.threads import threads_for
 
-        spans = host_offsets(self._spans[rows + 1] - self._spans[rows])
+        spans = host_offsets(lengths(self._index.spans, rows))
         n_bytes = int(spans[-1]) * self._item_bytes
         advice = "A loader's `rows=` chooses rows without reading them."
         require(n_bytes, _HOST, f"Reading {len(rows):,} rows", advice)
@@ -116,12 +126,14 @@ class OnDisk(Layout):
     def in_memory(self, device: torch.device) -> Layout:
         """All the rows on `device`, in the files' layout. A GPU gets them a piece at a time."""
         require_values(device, self.value_type)
-        arrays = [empty((int(self._spans[-1]),), dtype, device) for dtype in self._types]
+        arrays = [empty((int(self._index.spans[-1]),), dtype, device) for dtype in self._types]
         for span, pieces, _ in self._scan(arrays if device.type == "cpu" else None):
             if device.type != "cpu":
                 for array, piece in zip(arrays, pieces, strict=True):
                     signed(array)[span] = signed(piece)
-        return self._layout(arrays, self._indptr, self._spans)
+        indptr = self.offsets
+        spans = self._index.spans.astype(np.int64, copy=False) if self.is_packed else indptr
+        return self._layout(arrays, indptr, spans)
 
     def blocks(self) -> Iterator[Csr]:
         """All the rows in bounded memory. Damage may be noticed as late as the last block."""
@@ -136,10 +148,10 @@ class OnDisk(Layout):
     ) -> Iterator[tuple[slice, list[Tensor], Layout]]:
         """Checked runs of rows, in order, read on several threads: each one's place among the
         items, its arrays, which are those of `into` if given, and the layout over them."""
-        is_whole, buffers = self._subset is None, Recycler(_HOST)
+        index, is_whole, buffers = self._index, self._subset is None, Recycler(_HOST)
 
         def read(bounds: tuple[int, int]) -> tuple[slice, list[Tensor], Layout]:
-            spans = self._spans[bounds[0] : bounds[1] + 1]
+            spans = index.spans[bounds[0] : bounds[1] + 1].astype(np.int64)
             start, stop = int(spans[0]), int(spans[-1])
             if into is None:
                 arrays = [buffers.empty((stop - start,), dtype) for dtype in self._types]
@@ -148,13 +160,16 @@ class OnDisk(Layout):
             layout = self._fill(arrays, np.arange(*bounds), spans - start, 1, in_order=is_whole)
             return slice(start, stop), arrays, layout
 
-        needs_crcs = is_whole and (every_byte or self._checksums is None)
+        needs_crcs = is_whole and (every_byte or self._is_remote or index.checksums is None)
         checks = [file.running_check() for file in self._files if needs_crcs]
         entry_bytes = 1 if self.is_packed else self._item_bytes
-        for piece in map_ahead(read, _runs(self._indptr, _COPY_BYTES // entry_bytes), _COPY_BYTES):
+        step = _FETCH_BYTES if self._is_remote else _COPY_BYTES
+        for piece in map_ahead(read, _runs(index.indptr, step // entry_bytes), step):
             for check, array in zip(checks, piece[1], strict=False):
                 check(array.numpy())
             yield piece
+        if self._is_remote and not needs_crcs:
+            require_unchanged(self._files)
 
     def _fill(
         self,
@@ -168,29 +183,28 @@ class OnDisk(Layout):
         from ..kernels.cpu.check_packed import first_fault
         from ..kernels.cpu.check_rows import first_plain_fault, row_checksums
 
-        starts, ends = _joined(self._starts[rows], np.diff(spans))
+        checksums = self._index.checksums
+        starts, ends = _joined(self._index.starts[rows].astype(np.int64), spans[1:] - spans[:-1])
         if not in_order:
             for file in self._files:
                 file.announce(starts, ends)
+        needs_crcs = checksums is None and not in_order
         for file, array in zip(self._files, arrays, strict=True):
-            needs_crcs = self._checksums is None and not in_order
-            if needs_crcs and self._crc_first:
-                file.read_checked_ranges(starts, ends, array.numpy(), n_threads)
-                continue
-            file.read_ranges(starts, ends, array.numpy(), n_threads)
-            if needs_crcs and file.has_changed:
-                file.check(file.positions(starts), file.positions(ends))
+            read = file.read_checked_ranges if needs_crcs and self._crc_first else file.read_ranges
+            read(starts, ends, array.numpy(), n_threads)
+            if needs_crcs and not self._crc_first:
+                file.check_if_changed(starts, ends)
 
         indptr = host_offsets(self.lengths(rows)) if self.is_packed else spans
         layout = self._layout(arrays, indptr, spans)
-        sums = None if self._checksums is None else np.empty(len(rows), np.uint64)
+        sums = None if checksums is None else np.empty(len(rows), np.uint64)
         if isinstance(layout, Plain):
             fault = first_plain_fault(layout.csr, sums, n_threads)
         else:
             fault = first_fault(layout.packed, n_threads)
             sums = None if sums is None else row_checksums(spans, [arrays[0].numpy()], n_threads)
-        if fault is None and self._checksums is not None:
-            fault = _first_mismatch(sums, self._checksums[rows])
+        if fault is None and checksums is not None:
+            fault = _first_mismatch(sums, checksums[rows])
         if fault is not None:
             row = rows[fault[0]] if self._subset is None else self._subset[rows[fault[0]]]
             raise _damaged_row(self._files, f"row {row:,}", fault[1])
@@ -200,10 +214,10 @@ class OnDisk(Layout):
         self, arrays: list[Tensor], indptr: np.ndarray, spans: np.ndarray
     ) -> Plain | Packed:
         device, on_host = arrays[0].device, (torch.from_numpy(indptr), torch.from_numpy(spans))
-        if not self.is_packed:
+        if self._index.columns is None:
             csr = Csr(on_host[0].to(device), arrays[0], arrays[1], self.n_columns)
             return Plain(csr, None if device.type == "cpu" else indptr)
-        starts, word_starts, columns = (array.to(device) for array in (*on_host, self._columns))
+        starts, word_starts, columns = (a.to(device) for a in (*on_host, self._index.columns))
         rows = PackedRows(starts, word_starts, arrays[0], columns, self.n_columns, self.value_type)
         return Packed(rows, on_host)
 
@@ -317,35 +331,12 @@ def checksums_of(files: list[ArrayFile], offsets: np.ndarray | None) -> Iterator
     return map_ahead(summed, runs, _COPY_BYTES)
 
 
-def _read_offsets(
-    file: ArrayFile, end: int, subset: np.ndarray | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """Where the rows start in their files, and their offsets once they are put end to end."""
-    offsets = file.read()
-    if (offsets[0], offsets[-1]) != (0, end):
-        raise file.damaged(
-            f"starts at {offsets[0]:,} and ends at {offsets[-1]:,}, not 0 and {end:,}"
-        )
-    falls = offsets[1:] < offsets[:-1]
-    if falls.any():
-        raise file.damaged(f"is damaged: it falls at row {falls.argmax():,}")
-    if subset is None:
-        return offsets[:-1], offsets
-    return offsets[subset], host_offsets(offsets[subset + 1] - offsets[subset])
-
-
-def _read_columns(file: ArrayFile, n_columns: int) -> Tensor:
-    columns = file.read()
-    if not np.array_equal(np.sort(columns), np.arange(len(columns))):
-        raise file.damaged(f"must name each of the {n_columns:,} columns once")
-    return torch.from_numpy(columns)
-
-
 def _runs(offsets: np.ndarray, most: int) -> list[tuple[int, int]]:
     """Runs of all rows: of at most `most` rows and `most` items each, or of one longer row."""
     bounds, most = [0], max(most, 1)
     while (first := bounds[-1]) < len(offsets) - 1:
-        last = int(offsets.searchsorted(offsets[first] + most, side="right")) - 1
+        limit = min(int(offsets[first]) + most, int(offsets[-1]))
+        last = int(offsets.searchsorted(offsets.dtype.type(limit), side="right")) - 1
         bounds.append(min(max(last, first + 1), first + most))
     return list(pairwise(bounds))
 
@@ -374,4 +365,6 @@ def _damaged_row(files: list[ArrayFile], row: str, cause: str) -> FormatError:
     for file in files:
         if file.has_changed:
             return file.changed(f"was changed after it was opened, and {row} is damaged: {cause}")
-    return FormatError(f"{row} is damaged: {cause}. {REMEDY}", source=files[0].path.parent)
+    folder = files[0].path.parent
+    remedy = f"{REMEDY} {IF_REPLACED}" if isinstance(folder, Url) else REMEDY
+    return FormatError(f"{row} is damaged: {cause}. {remedy}", source=folder)

@@ -12,7 +12,7 @@ import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote
 
 import numpy as np
@@ -32,7 +32,18 @@ _PUBLIC_OPTIONS = {"endpoint_url", "host", "region_name"}
 # No second try would change these.
 _FINAL = (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError)
 
+# What the common file systems call the things that change with a file's content.
+_VERSION_KEYS = ("ETag", "etag", "generation", "LastModified", "last_modified", "mtime", "created")
+
 Result = TypeVar("Result")
+
+
+class Entry(NamedTuple):
+    """A file or folder in a listing."""
+
+    is_folder: bool
+    size: int | None
+    version: tuple[Any, ...]
 
 
 @dataclass(frozen=True, repr=False)
@@ -67,18 +78,23 @@ class Url:
     def absolute(self) -> Url:
         return self
 
-    def listing(self) -> dict[str, dict[str, Any]]:
-        """What fsspec says of each entry of a folder, by name, as it is now."""
+    def listing(self) -> dict[str, Entry]:
+        """What a folder holds now, by name."""
 
-        def request(system: Any, path: str) -> dict[str, dict[str, Any]]:
+        def request(system: Any, path: str) -> list[dict[str, Any]]:
             system.invalidate_cache(path)
             found = {e["name"].strip("/"): e for e in system.ls(path, detail=True)}
             itself = found.pop(path.strip("/"), None)  # a file, or the marker of a folder
             if itself is not None and not found and itself["type"] == "file" and itself["size"]:
                 raise NotADirectoryError
-            return {name.rpartition("/")[2]: entry for name, entry in found.items()}
+            return list(found.values())
 
-        return self._tried(request)
+        return {
+            entry["name"].rstrip("/").rpartition("/")[2]: Entry(
+                entry["type"] == "directory", entry["size"], tuple(map(entry.get, _VERSION_KEYS))
+            )
+            for entry in self._tried(request)
+        }
 
     def size(self) -> int | None:
         """A file's length as it is now, unless the server doesn't tell."""
