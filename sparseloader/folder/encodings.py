@@ -45,8 +45,8 @@ _AS_TEXT: dict[str, tuple[type, Callable[[Any], str], Callable[[str], Any]]] = {
 _TAGS = {kind: tag for tag, (kind, _, _) in _AS_TEXT.items()}
 
 
-def encode(column: pd.Series | pd.Index) -> tuple[pa.Array, Description]:
-    """Any column but a categorical."""
+def encode(column: pd.Series | pd.Index, as_json: bool = False) -> tuple[pa.Array, Description]:
+    """Any column but a categorical. With `as_json`, Python objects are JSON even if text."""
     dtype, values = column.dtype, column.array
     if isinstance(dtype, np.dtype) and dtype.kind in "biufMm" and dtype.itemsize <= 8:
         array = column.to_numpy(dtype.newbyteorder("="))
@@ -68,14 +68,14 @@ def encode(column: pd.Series | pd.Index) -> tuple[pa.Array, Description]:
     if isinstance(dtype, pd.PeriodDtype):
         return pa.array(values.asi8), {"encoding": "period", "dtype": dtype.name}
     if isinstance(dtype, pd.SparseDtype):
-        array, dense = encode(pd.Series(values.to_dense(), dtype=dtype.subtype))
+        array, dense = encode(pd.Series(values.to_dense(), dtype=dtype.subtype), as_json)
         return array, {"encoding": "sparse", "fill": to_json(dtype.fill_value), "dense": dense}
     if isinstance(dtype, pd.ArrowDtype):
         return pa.chunked_array(values.__arrow_array__()).combine_chunks(), {"encoding": "arrow"}
-    return _encode_objects(column)
+    return _encode_objects(column, as_json)
 
 
-def _encode_objects(column: pd.Series | pd.Index) -> tuple[pa.Array, Description]:
+def _encode_objects(column: pd.Series | pd.Index, as_json: bool) -> tuple[pa.Array, Description]:
     dtype, objects = column.dtype, column.to_numpy(object)
     description: Description = {"dtype": dtype.name if isinstance(dtype, np.dtype) else "object"}
     if isinstance(dtype, pd.StringDtype):
@@ -87,7 +87,7 @@ def _encode_objects(column: pd.Series | pd.Index) -> tuple[pa.Array, Description
     gaps = objects[is_missing]
     kinds = set(map(type, gaps))
     is_text = pd.api.types.infer_dtype(objects[~is_missing], skipna=False) in ("string", "empty")
-    if is_text and len(kinds) <= 1:
+    if is_text and len(kinds) <= 1 and not as_json:
         try:
             array = pa.array(objects, pa.large_string(), mask=is_missing)
             return array, {
@@ -124,12 +124,21 @@ def decode(array: pa.Array, description: Description) -> pd.Series:
     if encoding == "arrow":
         return pd.Series(pd.arrays.ArrowExtensionArray(array))
     if encoding == "text":
-        objects = np.array(array.to_numpy(zero_copy_only=False), object)
+        objects = _strings(array)
         objects[is_null(array)] = from_json(description["missing"])
     else:
         items = (from_json(json.loads(text)) for text in array.to_pylist())
         objects = np.fromiter(items, object, len(array))
     return pd.Series(objects, dtype=_object_type(description))
+
+
+def _strings(array: pa.Array) -> np.ndarray:
+    """Python strings. Where they repeat, as labels do, equal ones are one object."""
+    sample = array[:1024].drop_null()
+    if not len(sample) or 2 * len(sample.unique()) > len(sample):
+        return np.array(array.to_numpy(zero_copy_only=False), object)
+    coded = array.dictionary_encode()
+    return coded.dictionary.to_numpy(zero_copy_only=False)[coded.indices.fill_null(0).to_numpy()]
 
 
 def is_null(array: pa.Array) -> np.ndarray:

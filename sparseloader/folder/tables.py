@@ -1,4 +1,4 @@
-"""`obs` and `var` as Parquet files, described in the manifest and read a column at a time."""
+"""`obs` and `var` as Parquet files, described in the manifest. Only what is asked for is read."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,7 +25,7 @@ from ..store.pieces import (
     piece_lengths,
     spans,
 )
-from .encodings import Description, decode, encode, from_json, is_null, to_json
+from .encodings import Description, decode, from_json, is_null
 from .files import StoredFile
 
 # How pyarrow, pandas and Python refuse values or descriptions that they can't make sense of.
@@ -38,71 +37,6 @@ _REFUSALS = (
 
 def file_names(kind: str) -> tuple[str, str]:
     return f"{kind}.parquet", f"{kind}.categories.parquet"
-
-
-def write_table(folder: Path, kind: str, frame: pd.DataFrame) -> Description:
-    """Write the two files of a table, and return its description for the manifest."""
-    fields: dict[str, pa.Array] = {}
-    categories: dict[str, pa.Array] = {}
-
-    def add(column: pd.Series | pd.Index, name: Any, fallback: str) -> Description:
-        # A dot would make a nested name of it. The true name is in the description.
-        is_usable = isinstance(name, str) and name.isprintable() and name != ""
-        field = name.replace(".", "_") if is_usable else fallback
-        while field in fields:
-            field += "_"
-        try:
-            if isinstance(column.dtype, pd.CategoricalDtype):
-                fields[field], categories[field], description = _encode_categorical(column.array)
-            else:
-                fields[field], description = encode(column)
-            return {"name": to_json(name), "field": field, **description}
-        except TypeError as error:
-            raise TypeError(f"{kind}[{name!r}]: {error}") from error
-
-    columns = [
-        add(column, name, f"_column_{at}") for at, (name, column) in enumerate(frame.items())
-    ]
-    index = frame.index
-    description: Description = {"columns": columns, "labels": _describe_labels(frame.columns)}
-    if isinstance(index, pd.RangeIndex):
-        description["range"] = {
-            "start": index.start,
-            "step": index.step,
-            "name": to_json(index.name),
-        }
-    else:
-        levels = map(index.get_level_values, range(index.nlevels))
-        description["index"] = [add(level, level.name, "_index") for level in levels]
-    for name, table in zip(file_names(kind), (fields, categories), strict=True):
-        with open(folder / name, "wb") as file:
-            pq.write_table(pa.table(table), file, compression="zstd", write_page_checksum=True)
-    return description
-
-
-def _describe_labels(labels: pd.Index) -> Description:
-    if labels.nlevels > 1:
-        kind = "levels"
-    elif labels.dtype == object or isinstance(labels.dtype, pd.StringDtype):
-        kind = labels.dtype.name
-    elif labels.dtype.kind == "i" and labels.equals(pd.RangeIndex(len(labels))):
-        kind = "range"
-    else:
-        kind = "inferred"
-    return {"kind": kind, "names": to_json(list(labels.names))}
-
-
-def _encode_categorical(column: pd.Categorical) -> tuple[pa.Array, pa.Array, Description]:
-    labels, description = encode(column.categories)
-    array = pa.array(column.codes, mask=column.codes < 0)
-    if description["encoding"] == "text":  # so that any reader of Parquet shows the labels
-        array = pa.DictionaryArray.from_arrays(array.cast(pa.int32()), labels)
-    listed = pa.LargeListArray.from_arrays([0, len(labels)], labels)
-    return (
-        array,
-        listed,
-        {"encoding": "categorical", "ordered": bool(column.ordered), "categories": description},
-    )
 
 
 def _decode_categorical(array: pa.Array, dtype: pd.CategoricalDtype, field: str) -> pd.Series:
@@ -139,9 +73,8 @@ class _CheckedStream(io.RawIOBase):
         raw = np.empty(left if size is None or size < 0 else min(size, left), np.uint8)
         if not len(raw):
             return b""
-        self._file.read_into(start, raw)
+        self._file.read_checked(start, raw)
         self._position += len(raw)
-        self._file.check(start, self._position)
         return raw.tobytes()
 
 
@@ -162,10 +95,9 @@ class TableReader(PieceReader):
     def may_mix_types(self, name: Any) -> bool:
         return bool(self.description["columns"][self.names.index(name)]["encoding"] != "text")
 
-    def first_label(self) -> pd.Index:
-        if "range" in self.description:
-            return self._range()[:1]
-        return next(self.pieces([], np.arange(min(self.length, 1)), True)).index
+    @property
+    def is_numbered(self) -> bool:
+        return "range" in self.description
 
     def __call__(self, names: None) -> None:
         self.verify()

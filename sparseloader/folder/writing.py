@@ -20,7 +20,8 @@ from ..store.layouts.value_types import ValueRange
 from . import rows
 from .files import PIECE_BYTES, ArrayFile, ArrayWriter, StoredFile, as_bytes, flushed_size
 from .manifest import MANIFEST, serialised
-from .tables import file_names, write_table
+from .table_writing import write_table
+from .tables import file_names
 
 #: ``progress(step, rows done, rows in all)``
 Progress = Callable[[str, int, int], None]
@@ -51,9 +52,7 @@ def write_folder(source: Source, folder: Path, packed: bool, progress: Progress)
             progress(step, done, source.shape[0])
 
     # Annotations come first: if one can't be saved, better to know before the matrix is read.
-    tables = {
-        kind: write_table(folder, kind, getattr(source, kind).frame) for kind in ("obs", "var")
-    }
+    tables = {kind: write_table(folder, getattr(source, kind)) for kind in ("obs", "var")}
     obsm = [
         _write_array(folder / f"obsm.{at}.npy", array)
         for at, array in enumerate(source.obsm.values())
@@ -95,6 +94,7 @@ def write_folder(source: Source, folder: Path, packed: bool, progress: Progress)
         ],
         "files": _entries(files),
         "row_checksums": _entries(checksums),
+        "var_sha256": _sha256([folder / name for name in file_names("var")]),
     }
     (folder / MANIFEST).write_bytes(serialised(content))
     flushed_size(folder / MANIFEST)
@@ -151,6 +151,10 @@ def _write_checksums(stem: Path, files: list[ArrayFile], offsets: np.ndarray | N
     for piece in rows.checksums_of(files, offsets):
         writer.append(piece)
     return writer.finish()
+
+
+def _sha256(paths: Sequence[Path]) -> str:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
 def _entries(files: Sequence[StoredFile]) -> dict[str, Any]:

@@ -28,7 +28,7 @@ def describe(path: Path) -> dict[str, Any]:
     for part in parts:
         try:
             options = dict(part.choice)
-            request = Request(options.pop("matrix", "X"), obsm=())
+            request = Request(options.pop("matrix", "X"), obsm=(), streams_obs=True)
             (source,) = formats.read_files([(reader, readable)], request, options)
             folder = Folder.open(readable) if reader is formats.STORE else None
             matrices.append(_matrix(part, source, folder))

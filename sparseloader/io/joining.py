@@ -32,7 +32,7 @@ def joined(
     sources = aligned(originals, join)
     stored = [source.stored for source in sources if source.stored is not None]
     var = merged_var([source.var.frame for source in originals], sources[0].var.frame.index)
-    obs = Table("obs", _JoinedObs(sources))
+    obs = joined_obs(sources)
     return Source(
         name=sources[0].name
         if len(sources) == 1
@@ -42,8 +42,13 @@ def joined(
         stored=sum(stored) if len(stored) == len(sources) else None,
         obs=obs if streams_obs else Table("obs", obs.peek()),
         var=Table("var", var),
-        obsm=_stacked_obsm(sources, obsm_is_chosen),
+        obsm=stacked_obsm(sources, obsm_is_chosen),
     )
+
+
+def joined_obs(sources: Sequence[Source]) -> Table:
+    """The sources' `obs` end to end, read from theirs when it is asked for."""
+    return Table("obs", _JoinedObs(sources))
 
 
 class _JoinedObs(PieceReader):
@@ -73,6 +78,10 @@ class _JoinedObs(PieceReader):
     def names(self) -> list[Any]:
         return list(self._stored)
 
+    @property
+    def is_numbered(self) -> bool:
+        return self._stacked.is_numbered
+
     def pieces(self, names: Names, rows: np.ndarray | None, index: bool) -> Iterator[pd.DataFrame]:
         names = self.names if names is None else list(names)
         stored = [self._stored[name] for name in names]
@@ -101,7 +110,7 @@ def _repeats(pair: pd.DataFrame) -> bool:
     return bool(given.iloc[:, 0].tolist() == given.iloc[:, 1].tolist())
 
 
-def _stacked_obsm(sources: Sequence[Source], is_chosen: bool) -> dict[str, np.ndarray]:
+def stacked_obsm(sources: Sequence[Source], is_chosen: bool) -> dict[str, np.ndarray]:
     """The arrays that all sources have. One that was asked for by name is never left out."""
     stacked = {}
     for name in dict.fromkeys(chain.from_iterable(source.obsm for source in sources)):

@@ -143,6 +143,27 @@ class Table:
         taken.names_parts = self.names_parts
         return taken
 
+    def shard(self, rows: np.ndarray) -> Table:
+        """`take` for one rank: labels get the codes that they have in the whole."""
+        return _ShardTable(self, rows)
+
+
+class _ShardTable(Table):
+    def __init__(self, whole: Table, rows: np.ndarray) -> None:
+        vars(self).update(vars(whole.take(rows)))
+        self._whole = whole
+
+    def column(self, name: str) -> pd.Series:
+        own = super().column(name)
+        is_text = own.dtype.kind == "O" and not isinstance(own.dtype, pd.CategoricalDtype)
+        if is_text and name in self._whole.names:
+            pieces = self._whole.pieces([name], index=False)
+            distinct = joined_column([piece.iloc[:, 0].drop_duplicates() for piece in pieces])
+            labels = pd.Categorical(distinct).categories
+            if own.dropna().isin(labels).all():
+                return own.astype(pd.CategoricalDtype(labels))
+        return own
+
 
 class RowArrays(UserDict[str, Any]):
     """`obsm` as users see it: an array that is on disk is read when they ask for it."""

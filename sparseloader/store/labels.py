@@ -16,12 +16,13 @@ from .shard import Shard
 
 
 def group_codes(
-    obs: Table, n_rows: int, by: Any, argument: str, shard: Shard | None
+    obs: Table, n_rows: int, by: Any, argument: str, shard: Shard | None, narrow: bool = False
 ) -> tuple[np.ndarray, int]:
     """Each row's group as int64, or -1 for a missing label, and the number of groups.
 
     `by` is the name of a column of `obs`, or one label a row. Categories keep their order, and
-    other labels sort. With `shard` this is collective.
+    other labels sort. With `shard` this is collective. `narrow` gives the least type that holds
+    the codes, in place of int64.
     """
     if isinstance(by, str):
         column = obs.column(by)
@@ -34,7 +35,7 @@ def group_codes(
             f"rows, and this has shape {tuple(np.shape(by))}"
         )
     codes, names = encode_labels(column, names_on_all_ranks(shard, column) if shard else None)
-    return codes.astype(np.int64), len(names)
+    return codes if narrow else codes.astype(np.int64), len(names)
 
 
 def encode_labels(
@@ -58,14 +59,16 @@ def encode_labels(
             f"categories for {column.name!r} repeat {listing(names[names.duplicated()])}"
         )
     new_code = names.get_indexer(labels.categories.astype(object))
-    used = np.unique(codes if rows is None else codes[rows])
-    unknown = [labels.categories[code] for code in used if code >= 0 and new_code[code] < 0]
-    if unknown:
+    is_used = np.zeros(len(new_code) + 1, bool)
+    is_used[codes if rows is None else codes[rows]] = True
+    if len(unknown := labels.categories[is_used[:-1] & (new_code < 0)]):
         raise ValueError(
             f"obs[{column.name!r}] has labels that are not in `categories`: {listing(unknown)}. "
             f"Known: {listing(names, 50)}"
         )
-    return np.append(new_code, -1).astype(np.int32)[codes], names.tolist()
+    return np.append(new_code, -1).astype(np.min_scalar_type(-len(names) - 1))[
+        codes
+    ], names.tolist()
 
 
 def names_on_all_ranks(shard: Shard, column: pd.Series) -> list[Any]:

@@ -26,23 +26,23 @@ class PieceReader(ABC):
     def names(self) -> list[Any]:
         """The columns' names, known without reading any."""
 
+    @property
+    def is_numbered(self) -> bool:
+        """Whether the whole table has a `RangeIndex`."""
+        return False
+
     @abstractmethod
     def pieces(self, names: Names, rows: np.ndarray | None, index: bool) -> Iterator[pd.DataFrame]:
         """The columns `names` of the `rows`, in one frame or more. None stands for all.
 
         `rows` rise strictly. Every piece has the types and categories of the whole table. Without
         `index` a piece may have any index. With it, a piece of all rows has a `RangeIndex` exactly
-        if the whole has one.
+        if the table `is_numbered`.
         """
 
     def may_mix_types(self, name: Any) -> bool:
         """Whether this column, if it holds Python objects, may hold others than text."""
         return True
-
-    def first_label(self) -> pd.Index:
-        """The index's first entry, as an index of its type."""
-        index = next(self.pieces([], None, True)).index
-        return index[:1].copy(deep=True)  # a view would keep the whole piece alive
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +56,10 @@ class InMemory(PieceReader):
     @property
     def names(self) -> list[Any]:
         return list(self.frame.columns)
+
+    @property
+    def is_numbered(self) -> bool:
+        return isinstance(self.frame.index, pd.RangeIndex)
 
     def pieces(self, names: Names, rows: np.ndarray | None, index: bool) -> Iterator[pd.DataFrame]:
         places = slice(None) if names is None else list(map(self.names.index, names))
@@ -81,9 +85,6 @@ class Taken(PieceReader):
 
     def may_mix_types(self, name: Any) -> bool:
         return self.whole.may_mix_types(name)
-
-    def first_label(self) -> pd.Index:
-        return next(self.pieces([], np.arange(min(self.length, 1)), True)).index
 
     def pieces(self, names: Names, rows: np.ndarray | None, index: bool) -> Iterator[pd.DataFrame]:
         wanted = self.rows if rows is None else self.rows[rows]

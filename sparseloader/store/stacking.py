@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -74,17 +73,25 @@ class Stacked(PieceReader):
                 raise repeated_name(next(name for name in names if names.count(name) > 1))
         #: Each column's name in the tables, by its name here.
         self._stored = {renamed.get(name, name): name for name in chain.from_iterable(lists)}
+        self._filled = [at for at, length in enumerate(self._lengths) if length] or [0]
         self._unions: dict[Any, Union] = {}
+        #: An empty index of the whole's type and names, and whether row numbers become text in it.
+        self._index_type: tuple[pd.Index, bool] | None = None
 
     @property
     def names(self) -> list[Any]:
         return [*self._stored, self._label]
 
+    @property
+    def is_numbered(self) -> bool:
+        return all(self._tables[at].is_numbered for at in self._filled)
+
     def pieces(self, names: Names, rows: np.ndarray | None, index: bool) -> Iterator[pd.DataFrame]:
         names = self.names if names is None else list(names)
         stored = list(dict.fromkeys(self._stored[name] for name in names if name != self._label))
-        self._unite([name for name in stored if name not in self._unions])
-        reads_index = index and self._index_type is not None
+        reads_index = index and not self.is_numbered
+        unsettled = [name for name in stored if name not in self._unions]
+        self._settle(unsettled, reads_index and self._index_type is None)
         found = spans(self._lengths, rows)
         for at, start, own in chain([next(found, (0, 0, np.empty(0, np.int64)))], found):
             done = 0
@@ -117,11 +124,20 @@ class Stacked(PieceReader):
         stored = self._stored[name]
         return self._unions[stored].piece(at, given.get(stored), length)
 
-    def _unite(self, names: list[Any]) -> None:
-        """Settle these columns' types. As a rule, that takes only each table's first row."""
-        if not names:
+    def _settle(self, names: list[Any], index: bool) -> None:
+        """Find these columns' types, and the index's. As a rule, each table's first row tells."""
+        if not names and not index:
             return
-        heads = [self._first_values(at, names) for at in range(len(self._tables))]
+        heads, labels, seen = [], [], {}
+        for at, table in enumerate(self._tables):
+            row = next(self._read(at, names, np.arange(min(table.length, 1)), index))
+            heads.append({n: _shared(_firsts(table, n, first), seen) for n, first in row.items()})
+            labels.append(row.index)
+        if index:
+            filled = [(self._tables[at].is_numbered, labels[at]) for at in self._filled]
+            as_text = not all(pd.api.types.is_integer_dtype(own) for _, own in filled)
+            first, *others = (i.astype(str) if as_text and counts else i for counts, i in filled)
+            self._index_type = first.append(others)[:0], as_text
         for name in names:
             columns = firsts = [head.pop(name, None) for head in heads]
             if not are_telling(firsts):
@@ -133,45 +149,15 @@ class Stacked(PieceReader):
                 ]
             self._unions[name] = Union.of(columns, self._lengths)
 
-    def _first_values(self, at: int, names: list[Any]) -> dict[Any, pd.Series]:
-        table, firsts = self._tables[at], {}
-        for name, column in next(self._read(at, names, _first_row(table), False)).items():
-            first = first_values(column)
-            is_open = column.dtype == object and table.may_mix_types(name)
-            if is_open or not len(first):
-                for piece in _column_pieces(table, name):
-                    first = first_values(joined_column([first, first_values(piece)]))
-                    if len(first) > is_open:
-                        break
-            firsts[name] = first
-        return firsts
-
-    @cached_property
-    def _index_type(self) -> tuple[pd.Index, list[bool]] | None:
-        """An index of the whole's type and names, and which tables' numbers become text in it.
-
-        None if every table only numbers its rows, so that the whole does.
-        """
-        filled = [at for at, length in enumerate(self._lengths) if length] or [0]
-        heads = {at: self._tables[at].first_label() for at in filled}
-        if all(isinstance(head, pd.RangeIndex) for head in heads.values()):
-            return None
-        has_text = not all(map(pd.api.types.is_integer_dtype, heads.values()))
-        as_text = [
-            has_text and isinstance(heads.get(at), pd.RangeIndex) for at in range(len(self._tables))
-        ]
-        first, *others = (head.astype(str) if as_text[at] else head for at, head in heads.items())
-        return first.append(others), as_text
-
     def _index(self, at: int, own: pd.Index) -> pd.Index:
         assert self._index_type is not None
         whole, as_text = self._index_type
         if not len(own):
-            return whole[:0]
+            return whole
         if isinstance(whole, pd.MultiIndex):
             levels = [_typed(own.get_level_values(k), t) for k, t in enumerate(whole.dtypes)]
             return pd.MultiIndex.from_arrays(levels, names=whole.names)
-        own = own.astype(str) if as_text[at] else own.to_flat_index()
+        own = own.astype(str) if as_text and self._tables[at].is_numbered else own.to_flat_index()
         return _typed(own, whole.dtype).rename(whole.name)
 
 
@@ -181,8 +167,27 @@ def _typed(index: pd.Index, dtype: Any) -> pd.Index:
     return pd.Index(index.astype(dtype).array, dtype=dtype, tupleize_cols=False)
 
 
-def _first_row(table: PieceReader) -> np.ndarray:
-    return np.arange(min(table.length, 1))
+def _firsts(table: PieceReader, name: Any, first_row: pd.Series) -> pd.Series:
+    """A column's `first_values`. It is read past its first row only if it must be."""
+    firsts = first_values(first_row)
+    may_mix = first_row.dtype == object and table.may_mix_types(name)
+    if may_mix or not len(firsts):
+        for piece in _column_pieces(table, name):
+            firsts = first_values(joined_column([firsts, first_values(piece)]))
+            if len(firsts) > may_mix:
+                break
+    return firsts
+
+
+def _shared(firsts: pd.Series, seen: dict[Any, pd.Series]) -> pd.Series:
+    """`firsts` or its equal from another table, so that many tables' labels are held once."""
+    if not isinstance(firsts.dtype, pd.CategoricalDtype):
+        return firsts
+    labels = firsts.dtype.categories
+    if labels.inferred_type != "string":  # among others, 1 and True would be equal
+        return firsts
+    key = (tuple(labels.tolist()), labels.dtype, firsts.dtype.ordered, *firsts.array.codes.tolist())
+    return seen.setdefault(key, firsts)
 
 
 def _column_pieces(table: PieceReader, name: Any) -> Iterator[pd.Series]:

@@ -51,7 +51,8 @@ def digests(folder):
     names = [name for name in manifest["files"] if name.endswith(".npy")]
     arrays = b"".join((folder / name).read_bytes() for name in names)
     manifest["files"] = {name: name in names and entry for name, entry in manifest["files"].items()}
-    for key in ("sha256", "row_checksums"):  # the first release ignores a key that it doesn't know
+    # The first release ignores a key that it doesn't know.
+    for key in ("sha256", "row_checksums", "var_sha256"):
         manifest.pop(key, None)
     return tuple(
         hashlib.sha256(b).hexdigest()[:16] for b in (arrays, json.dumps(manifest).encode())

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from ...errors import FormatError, argument, listing, warn
 from ...kernels.csr import Csr
 from ...store.annotations import Table
+from ...store.pieces import Names, PieceReader, piece_lengths, spans
 from ..source import ChoiceError, Part, Request, Source, blaming, choose
 from . import Option, Probe, Reader, hdf5, nodes, zarr_tree
-from .anndata_frames import read_frame
+from .anndata_frames import OpenFrame, as_frame, read_frame
 from .anndata_matrices import choose_matrix, matrix_paths, stated_layout, stored_matrix
 from .obsm import checked_array
 
@@ -48,8 +52,12 @@ def _read(opened: Opener, path: Path, request: Request, modality: str | None = N
         if request.matrix == "raw" and "raw" in root:
             nodes.encoding(root["raw"])
         var_path = where.replace("X", "var") if request.matrix == "raw" else "var"
-        obs, var = _frame(root, "obs", path), _frame(root, var_path, path)
-        expected = None if obs is None or var is None else (len(obs), len(var))
+        obs = _StreamedObs.of(opened, path, modality, root) if request.streams_obs else None
+        obs, var = (
+            obs or _read_table("obs", root, "obs", path),
+            _read_table("var", root, var_path, path),
+        )
+        expected = None if obs is None or var is None else (obs.length, var.length)
         matrix = stored_matrix(root[where], expected)
         shape, stored = matrix.shape, matrix.stored
         tables = _table("obs", obs, shape, 0), _table("var", var, shape, 1)
@@ -138,24 +146,81 @@ def _modality(root: Any, wanted: str | None) -> Any:
     return group
 
 
-def _frame(root: Any, key: str, path: Path) -> pd.DataFrame | None:
-    def leave_out(error: FormatError) -> None:
-        warn(f"{path}: {error}. It is left out.")
+def _leave_out(path: Path, error: FormatError) -> None:
+    warn(f"{path}: {error}. It is left out.")
 
+
+def _read_table(kind: str, root: Any, key: str, path: Path) -> Table | None:
     if key not in root:
         return None
     uns = nodes.as_group(root["uns"]) if not nodes.is_group(root[key]) and "uns" in root else None
     with blaming(path, "pandas"):  # which checks that the arrays of a column go together
-        frame = read_frame(root[key], uns, leave_out)
-    return None if frame.shape == (0, 0) and isinstance(frame.index, pd.RangeIndex) else frame
+        frame = read_frame(root[key], uns, partial(_leave_out, path))
+    is_absent = frame.shape == (0, 0) and isinstance(frame.index, pd.RangeIndex)
+    return None if is_absent else Table(kind, frame)
 
 
-def _table(kind: str, frame: pd.DataFrame | None, shape: tuple[int, int], axis: int) -> Table:
-    if frame is None:
+def _table(kind: str, table: Table | None, shape: tuple[int, int], axis: int) -> Table:
+    if table is None:
         return Table.of(kind, None, shape[axis])
-    if len(frame) != shape[axis]:
-        raise FormatError(f"the matrix has shape {shape}, and {kind} has {len(frame):,} entries")
-    return Table(kind, frame)
+    if table.length != shape[axis]:
+        raise FormatError(f"the matrix has shape {shape}, and {kind} has {table.length:,} entries")
+    return table
+
+
+@dataclass(frozen=True, eq=False)
+class _StreamedObs(PieceReader):
+    """An `obs` that stays in its file."""
+
+    opened: Opener
+    path: Path
+    modality: str | None
+    length: int
+    kept: tuple[str, ...]
+
+    @classmethod
+    def of(cls, opened: Opener, path: Path, modality: str | None, root: Any) -> Table | None:
+        """None for the forms that are read whole: one array, no index, or a name used twice."""
+        if "obs" not in root or not nodes.is_group(root["obs"]):
+            return None
+        with blaming(path, "pandas"):
+            frame = OpenFrame(root["obs"])
+            if not frame.length or len(set(frame.names)) < len(frame.names):
+                return None
+            columns = frame.columns(None, partial(_leave_out, path))
+        kept = tuple(sys.intern(str(name)) for name, _ in columns)
+        return Table("obs", cls(opened, path, modality, frame.length, kept))
+
+    @property
+    def names(self) -> list[Any]:
+        return list(self.kept)
+
+    def may_mix_types(self, name: Any) -> bool:
+        return False
+
+    def pieces(self, names: Names, rows: np.ndarray | None, index: bool) -> Iterator[pd.DataFrame]:
+        with ExitStack() as stack:
+            with zarr_tree.quietly():
+                file = stack.enter_context(self.opened(self.path))
+                stack.enter_context(blaming(self.path, "pandas"))
+                frame = OpenFrame(nodes.child(_modality(file, self.modality), "obs"))
+                if frame.length != self.length or not set(self.kept) <= set(frame.names):
+                    raise FormatError("the file changed while it was being read")
+                columns = frame.columns(self.kept if names is None else names)
+            lengths = piece_lengths(self.length)
+            for at, start, own in [*spans(lengths, rows)] or [(0, 0, rows)]:
+                length = lengths[at] if own is None else int(own.max(initial=0)) + 1
+                run = slice(start, start + length)
+                with zarr_tree.quietly():
+                    labels = frame.index(run) if index else pd.RangeIndex(length)
+                    piece = as_frame([(name, _typed(read(run))) for name, read in columns], labels)
+                yield piece if own is None else piece.take(own)
+
+
+def _typed(values: Any) -> Any:
+    """Missing values alone are text too, as they are in a column's other pieces."""
+    is_untyped = values.dtype == object and pd.isna(values[:1]).all() and pd.isna(values).all()
+    return pd.array(values, pd.Series([""]).dtype) if is_untyped else values
 
 
 def _obsm_names(root: Any) -> dict[str, str]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,9 @@ import pandas as pd
 
 from ...errors import FormatError, listing
 from ...store.layouts.canonical import integers
+from ...store.pieces import Names
+from ..arrays import _chunks as chunk_shape
+from ..source import require_claim
 from . import nodes, zarr_tree
 from .nodes import EncodingError
 
@@ -23,35 +27,70 @@ _NULLABLE = {"b": pd.arrays.BooleanArray, "f": pd.arrays.FloatingArray}
 # How the names of the encodings that are read here start.
 _READ_HERE = ("array", "string", "scalar", "numeric-scalar", "categorical", "nullable")
 _R_INTEGER_NA, _R_LOGICAL_NA = -(2**31), -128
+#: An array of up to so many entries is read at once, and a longer one searched in such runs.
+_READ_WHOLE, _SCANNED = 1 << 8, 1 << 20
+
+#: Gives a run of a column's rows, in the type of the whole column, while the file is open.
+Column = Callable[[slice], Any]
+LeaveOut = Callable[[EncodingError], None] | None
+_ALL = slice(None)
 
 
-def read_frame(
-    node: Any, uns: Any = None, leave_out: Callable[[EncodingError], None] | None = None
-) -> pd.DataFrame:
+def read_frame(node: Any, uns: Any = None, leave_out: LeaveOut = None) -> pd.DataFrame:
     """A data frame. `uns` is where the oldest files keep their categories.
 
     A column of unknown encoding is an error, or with `leave_out` is reported there and skipped.
     """
-    if (kind := nodes.encoding(node)) not in (None, "dataframe", "dict", "rec-array", "array"):
-        raise EncodingError(f"{node.name!r} is encoded as {kind!r}, which is unsupported")
+    _check_encoding(node)
     if not nodes.is_group(node):
         return _from_records(node, uns)
-    (label, index_key), keys = _layout(node)
-    index = None
-    if index_key is not None:
-        index = pd.Index(_names(node, index_key), name=label, tupleize_cols=False)
-    length = None if index is None else len(index)
-    kept, columns = [], []
-    for name, key in keys:
-        try:
-            columns.append(_column(node, key, length, gaps=index is not None))
-            kept.append(name)
-        except EncodingError as error:
-            if leave_out is None:
-                raise
-            leave_out(error if name == key else EncodingError(f"the column {name!r}: {error}"))
-    frame = pd.DataFrame(dict(enumerate(columns)), index=index)
-    return frame.set_axis(pd.Index(kept), axis="columns")
+    frame = OpenFrame(node)
+    index = frame.index(_ALL)
+    columns = frame.columns(None, leave_out)
+    return as_frame([(name, read(_ALL)) for name, read in columns], index)
+
+
+def as_frame(columns: list[tuple[str, Any]], index: pd.Index | None) -> pd.DataFrame:
+    frame = pd.DataFrame(dict(enumerate(values for _, values in columns)), index=index)
+    frame.columns = pd.Index([name for name, _ in columns])
+    return frame
+
+
+class OpenFrame:
+    """The group of a data frame. Its arrays are checked and read only once rows are asked for."""
+
+    def __init__(self, node: Any) -> None:
+        _check_encoding(node)
+        (self._label, key), self._keys = _layout(node)
+        self._node, self._index = node, None if key is None else _names(node, key)
+        #: None if it has no index.
+        self.length = None if key is None else _length(node, key)
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name, _ in self._keys]
+
+    def index(self, rows: slice) -> pd.Index | None:
+        if self._index is None:
+            return None
+        return pd.Index(self._index(rows), name=self._label, tupleize_cols=False)
+
+    def columns(self, names: Names, leave_out: LeaveOut = None) -> list[tuple[str, Column]]:
+        found, keys = [], dict(self._keys)
+        for name, key in self._keys if names is None else [(name, keys[name]) for name in names]:
+            try:
+                column = _column(self._node, key, self.length, gaps=self.length is not None)
+                found.append((name, column))
+            except EncodingError as error:
+                if leave_out is None:
+                    raise
+                leave_out(error if name == key else EncodingError(f"the column {name!r}: {error}"))
+        return found
+
+
+def _check_encoding(node: Any) -> None:
+    if (kind := nodes.encoding(node)) not in (None, "dataframe", "dict", "rec-array", "array"):
+        raise EncodingError(f"{node.name!r} is encoded as {kind!r}, which is unsupported")
 
 
 def _layout(frame: Any) -> tuple[tuple[str | None, str | None], list[tuple[str, str]]]:
@@ -74,63 +113,135 @@ def _layout(frame: Any) -> tuple[tuple[str | None, str | None], list[tuple[str, 
     return (None if index == "_index" else index, index), [(name, name) for name in names]
 
 
-def _names(group: Any, key: str) -> Any:
+def _length(frame: Any, key: str) -> int:
+    """The length of an index, from its header where that tells."""
+    node = nodes.child(frame, key)
+    arrays = [node[name] for name in _PER_ROW if name in node] if nodes.is_group(node) else [node]
+    if arrays and not nodes.is_group(arrays[0]) and nodes.sliceable(arrays[0]).shape:
+        return int(arrays[0].shape[0])
+    return len(_names(frame, key)(_ALL))
+
+
+def _names(group: Any, key: str) -> Column:
     """An index, or a list of categories."""
     names, node = _column(group, key, gaps=False), group[key]
-    zarr_tree.check_names(node.get("values") if nodes.is_group(node) else node)
-    return names
+
+    def checked() -> Column:
+        zarr_tree.check_names(node.get("values") if nodes.is_group(node) else node)
+        return names
+
+    return _later(checked)
 
 
-def _column(frame: Any, name: str, length: int | None = None, *, gaps: bool) -> Any:
+def _later(make: Callable[[], Column]) -> Column:
+    made = cache(make)
+    return lambda rows: made()(rows)
+
+
+def _whole(column: Any) -> Column:
+    return lambda rows: column[rows]
+
+
+def _values(node: Any, gaps: bool) -> Column:
+    """`nodes.values`, in runs. It reads on to the end of a chunk, and keeps that for the next."""
+    if nodes.is_group(node) or len(node.shape or ()) != 1 or node.shape[0] <= _READ_WHOLE:
+        return _whole(nodes.values(node, gaps=gaps))
+    array, chunk = nodes.sliceable(node, gaps=gaps), chunk_shape(node)[0]
+    first, kept = 0, np.empty(0, node.dtype)
+
+    def read(rows: slice) -> np.ndarray:
+        nonlocal first, kept
+        if rows == _ALL:
+            return nodes.values(node, gaps=gaps)
+        if not first <= rows.start <= rows.stop <= first + len(kept):
+            stop = min(rows.stop + -rows.stop % chunk, node.shape[0])
+            if gaps:
+                n_bytes = (stop - rows.start) * node.dtype.itemsize
+                require_claim(n_bytes, f"{node.name!r} claims shape {node.shape}")
+            first, kept = rows.start, array[rows.start : stop]
+        return nodes.decoded(kept[rows.start - first : rows.stop - first])
+
+    return read
+
+
+def _column(frame: Any, name: str, length: int | None = None, *, gaps: bool) -> Column:
+    """A column whose encoding is known. Only one that anndata must decode is read yet."""
     node = nodes.child(frame, name)
-    if not (nodes.encoding(node) or "array").startswith(_READ_HERE):
-        column = _by_anndata(node)
-    elif not nodes.is_group(node):
-        nodes.check_length(node, length)
-        if node.dtype.names:
-            raise EncodingError(f"{node.name!r} is a table within a table")
-        column = _array_column(frame, name, node, gaps)
-    else:
+    if (nodes.encoding(node) or "array").startswith(_READ_HERE):
+        if not nodes.is_group(node):
+            nodes.check_length(node, length)
+            if node.dtype.names:
+                raise EncodingError(f"{node.name!r} is a table within a table")
+            return _later(lambda: _array_column(frame, name, node, gaps))
         for key in _PER_ROW:
             if key in node:
                 nodes.check_length(node[key], length)
-        column = _group_column(node, gaps)
-    if length is not None and len(column) != length:
-        raise FormatError(f"{node.name!r} has {len(column):,} entries, for {length:,} names")
-    return column
+        if (column := _group_column(node, gaps)) is not None:
+            return column
+    values = _by_anndata(node)
+    if length is not None and len(values) != length:
+        raise FormatError(f"{node.name!r} has {len(values):,} entries, for {length:,} names")
+    return _whole(values)
 
 
-def _group_column(node: Any, gaps: bool) -> Any:
+def _group_column(node: Any, gaps: bool) -> Column | None:
     if "codes" in node and "categories" in node:
-        codes, categories = nodes.values(node["codes"], gaps=gaps), _names(node, "categories")
-        return _categorical(node.name, codes, categories, nodes.scalar(node, "ordered"))
+        labels = _names(node, "categories")
+
+        def categorical() -> Column:
+            codes, ordered = _values(node["codes"], gaps), nodes.scalar(node, "ordered")
+            return _categorical(node.name, codes, labels(_ALL), ordered)
+
+        return _later(categorical)
     if "values" in node and "levels" in node:  # SeuratDisk's factors, which count from 1
-        codes = integers(nodes.values(node["values"]), repr(node.name)).astype(np.int64) - 1
-        return _categorical(node.name, codes, nodes.values(node["levels"]), False)
+
+        def factor() -> Column:
+            values, levels = _values(node["values"], False), nodes.values(node["levels"])
+            return _categorical(
+                node.name,
+                lambda rows: integers(values(rows), repr(node.name)).astype(np.int64) - 1,
+                levels,
+                False,
+            )
+
+        return _later(factor)
     if "values" in node and "mask" in node:
-        return _nullable(node, gaps)
+        return _later(lambda: _nullable(node, gaps))
     if encoding := nodes.scalar(node, "encoding-type"):
         raise FormatError(f"{node.name!r} is encoded as {encoding!r}, and has only {listing(node)}")
-    return _by_anndata(node)
+    return None
 
 
-def _array_column(frame: Any, name: str, node: Any, gaps: bool) -> Any:
-    array = nodes.values(node, gaps=gaps)
-    if array.size != len(array):  # a matrix as a column, which R allows
-        return pd.Series(list(array)).array
-    array = array.ravel()
+def _array_column(frame: Any, name: str, node: Any, gaps: bool) -> Column:
+    is_flat = len(node.shape or ()) == 1
+    if is_flat and not dict(node.dtype.metadata or {}).get("enum"):
+        values = _values(node, gaps)
+    else:  # which type it has depends on all of it
+        array = nodes.values(node, gaps=gaps)
+        if array.size != len(array):  # a matrix as a column, which R allows
+            return _whole(pd.Series(list(array)).array)
+        values, is_flat = _whole(array.ravel()), False
     link = node.attrs.get("categories")
     unlinked = nodes.as_group(frame["__categories"]) if "__categories" in frame else {}
     if link is not None:
         labels = frame[nodes.text(link)] if isinstance(link, str | bytes) else frame.file[link]
-    elif name in unlinked and array.dtype.kind in "iu":
-        labels = unlinked[name]  # R writers leave the link out
+    elif name in unlinked and values(slice(0, 1)).dtype.kind in "iu":
+        labels, array = unlinked[name], values(_ALL)  # R writers leave the link out
         if array.size and array.max() == labels.shape[0] and not (array == 0).any():
-            array = array.astype(np.int64) - 1  # and some count from 1
+            values = _whole(array - 1)  # and some count from 1
+    elif not is_flat or "storage.mode" in node.attrs:
+        return _whole(_as_in_r(values(_ALL), node.dtype, node))
+    elif (node.dtype.kind, node.dtype.itemsize) == ("i", 4):
+        runs = (
+            slice(at, min(at + _SCANNED, node.shape[0])) for at in range(0, node.shape[0], _SCANNED)
+        )
+        if not any((values(rows) == _R_INTEGER_NA).any() for rows in runs):
+            return values
+        return lambda rows: pd.arrays.IntegerArray(v := values(rows), v == _R_INTEGER_NA)
     else:
-        return _as_in_r(array, node.dtype, node)
+        return lambda rows: _as_in_r(values(rows), node.dtype, node)
     zarr_tree.check_names(labels)
-    return _categorical(name, array, nodes.values(labels), nodes.scalar(labels, "ordered"))
+    return _categorical(name, values, nodes.values(labels), nodes.scalar(labels, "ordered"))
 
 
 def _as_in_r(array: np.ndarray, stored: np.dtype, node: Any) -> Any:
@@ -152,35 +263,47 @@ def _as_in_r(array: np.ndarray, stored: np.dtype, node: Any) -> Any:
     return array
 
 
-def _categorical(name: str, codes: np.ndarray, labels: Any, ordered: Any) -> pd.Categorical:
-    if codes.dtype.kind == "f":
-        codes = np.where(np.isnan(codes), -1, codes)
-    codes = integers(codes, f"the codes of {name!r}")
-    if codes.size and codes.max() >= len(labels):
-        raise FormatError(f"{name!r} has the code {codes.max()}, and {len(labels):,} categories")
-    categories = pd.Index(labels, tupleize_cols=False)
-    if codes.size and codes.min() < -1:  # R's NA is the lowest integer
-        codes = np.maximum(codes, -1)
+def _categorical(name: str, stored: Column, labels: Any, ordered: Any) -> Column:
+    categories, renumbered = pd.Index(labels, tupleize_cols=False), None
     if categories.hasnans or not categories.is_unique:  # R allows both, and pandas neither
-        renumbered, categories = categories.factorize()
-        codes = np.append(renumbered, -1)[codes]
+        numbers, categories = categories.factorize()
+        renumbered = np.append(numbers, -1)
     is_ordered = ordered.lower() == "true" if isinstance(ordered, str) else bool(ordered)
-    return pd.Categorical.from_codes(codes, categories, is_ordered)
+    dtype, n_labels = pd.CategoricalDtype(categories, is_ordered), len(labels)
+
+    def read(rows: slice) -> pd.Categorical:
+        codes = stored(rows)
+        if codes.dtype.kind == "f":
+            codes = np.where(np.isnan(codes), -1, codes)
+        codes = integers(codes, f"the codes of {name!r}")
+        if codes.size and codes.max() >= n_labels:
+            raise FormatError(f"{name!r} has the code {codes.max()}, and {n_labels:,} categories")
+        if codes.size and codes.min() < -1:  # R's NA is the lowest integer
+            codes = np.maximum(codes, -1)
+        return pd.Categorical.from_codes(
+            codes if renumbered is None else renumbered[codes], dtype=dtype
+        )
+
+    return read
 
 
-def _nullable(node: Any, gaps: bool) -> Any:
-    values, mask = (nodes.values(node[name], gaps=gaps) for name in ("values", "mask"))
-    if mask.shape != values.shape:
-        raise FormatError(f"{node.name!r} has shape {values.shape}, and its mask {mask.shape}")
-    mask = mask.astype(bool)
-    if nodes.scalar(node, "encoding-type") == "nullable-boolean":
-        values = values.astype(bool)
-    if values.dtype != object:
-        return _NULLABLE.get(values.dtype.kind, pd.arrays.IntegerArray)(values, mask)
-    values[mask] = None
-    if nodes.scalar(node, "na-value") == "NaN":  # pandas 3 infers its default strings from these
-        return np.where(mask, np.nan, values)
-    return pd.array(values, dtype="string")
+def _nullable(node: Any, gaps: bool) -> Column:
+    stored, masks = (_values(node[name], gaps) for name in ("values", "mask"))
+    if (shape := node["values"].shape or (1,)) != (other := node["mask"].shape or (1,)):
+        raise FormatError(f"{node.name!r} has shape {shape}, and its mask {other}")
+    kind, na_value = nodes.scalar(node, "encoding-type"), nodes.scalar(node, "na-value")
+
+    def read(rows: slice) -> Any:
+        values, mask = stored(rows), masks(rows).astype(bool)
+        if kind == "nullable-boolean":
+            values = values.astype(bool)
+        if values.dtype != object:
+            return _NULLABLE.get(values.dtype.kind, pd.arrays.IntegerArray)(values, mask)
+        if na_value == "NaN":  # pandas 3 infers its default strings from these
+            return np.where(mask, np.nan, values)
+        return pd.array(np.where(mask, np.array(None), values), dtype="string")
+
+    return read
 
 
 def _by_anndata(node: Any) -> Any:
@@ -209,5 +332,5 @@ def _from_records(node: Any, uns: Any) -> pd.DataFrame:
         if uns is not None and column.dtype.kind in "iu" and f"{name}_categories" in uns:
             labels = nodes.values(uns[f"{name}_categories"])
             if (column < len(labels)).all():  # obs and var shared these, so they may be the other's
-                columns[name] = _categorical(name, column, labels, False)
+                columns[name] = _categorical(name, _whole(column), labels, False)(_ALL)
     return pd.DataFrame(columns).set_index(records.dtype.names[0])
