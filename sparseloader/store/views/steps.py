@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ...kernels.csr import accumulator_type
 from ..indexing import columns_by_name
+from ..layouts.thinned import Renormalized, Wrapper, is_redrawn
 from ..matrix import Matrix
 from ..reductions import column_stats, column_sums, positive_median, row_totals
 from . import algebra
@@ -35,6 +36,8 @@ class Log1p:
 @dataclass(frozen=True, eq=False)
 class Binarize:
     def __call__(self, matrix: Matrix) -> Matrix:
+        if is_redrawn(matrix.layout) and not matrix.form.is_identity:
+            matrix = replace(matrix, layout=Wrapper(matrix.layout))  # earlier norms no longer count
         return matrix.with_form(algebra.binarize(matrix.form))
 
 
@@ -90,10 +93,10 @@ class NormalizeTotal:
         totals = _row_totals(matrix)
         if target_sum is None:
             target_sum = positive_median(matrix, totals, rows) or 1.0
-        return cls(target_sum), _divide_rows(matrix, totals.div_(target_sum), "total")
+        return cls(target_sum), _normalized(matrix, totals, 1, target_sum)
 
     def __call__(self, matrix: Matrix) -> Matrix:
-        return _divide_rows(matrix, _row_totals(matrix).div_(self.target_sum), "total")
+        return _normalized(matrix, _row_totals(matrix), 1, self.target_sum)
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,7 +114,7 @@ class TfIdf:
     def __call__(self, matrix: Matrix) -> Matrix:
         algebra.require_unshifted(matrix.form, "tfidf")
         matrix = MultiplyColumns(self.idf)(matrix)
-        return _divide_rows(matrix, row_totals(matrix, power=2).sqrt_(), "length")
+        return _normalized(matrix, row_totals(matrix, power=2).sqrt_(), 2, 1.0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,16 +148,28 @@ class Scale:
 
 def _row_totals(matrix: Matrix) -> Tensor:
     algebra.require_unshifted(matrix.form, "normalize_total")
+    vectors = matrix.form.vectors.values()
+    if is_redrawn(matrix.layout) and any(bool((vector < 0).any()) for vector in vectors):
+        raise ValueError(
+            "normalize_total after thin() can't follow a negative factor, with which a row's total "
+            "may cancel in some epoch. Normalise first, or call materialize() to fix the draw."
+        )
     return row_totals(matrix)
 
 
-def _divide_rows(matrix: Matrix, divisor: Tensor, meaning: str) -> Matrix:
-    """Rows whose divisor is zero stay as they are. `divisor` becomes the factor, in place."""
-    for piece in divisor.split(piece_length(len(divisor))):
+def _normalized(matrix: Matrix, norms: Tensor, power: int, target: float) -> Matrix:
+    """Rows whose norm, a total or with `power` 2 a length, is `target` unless it was zero.
+
+    `norms` becomes the factor, in place.
+    """
+    for piece in norms.div_(target).split(piece_length(len(norms))):
         # ``0 * piece`` keeps an infinite divisor from passing for a factor of zero.
         piece.copy_(torch.where(piece == 0, 1, 1 / piece + 0 * piece))
-    _require_finite(divisor, "row", meaning)
-    return matrix.with_form(algebra.multiply_rows(matrix.form, divisor))
+    _require_finite(norms, "row", "total" if power == 1 else "length")
+    form = algebra.multiply_rows(matrix.form, norms)
+    if is_redrawn(matrix.layout):
+        matrix = replace(matrix, layout=Renormalized(matrix.layout, form, power, target))
+    return matrix.with_form(form)
 
 
 def _require_finite(statistic: Tensor, axis: str, meaning: str) -> None:
