@@ -7,7 +7,7 @@ reads epoch 0. Only the rows' norms must follow the epoch, which `Renormalized` 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -22,6 +22,7 @@ from ...kernels.form import ROW_FIELDS, Form
 from ...kernels.memory import upload
 from ...kernels.thinning import Thinning
 from .interface import Allocate, Layout
+from .parts import trimmed
 
 Move = Callable[[Tensor], Tensor]
 
@@ -41,7 +42,7 @@ class Wrapper(Layout):
         self.inner, self.device, self.value_type = inner, inner.device, inner.value_type
         self.n_rows, self.n_columns = inner.n_rows, inner.n_columns
         self.nnz, self.nbytes, self.on_disk = inner.nnz, inner.nbytes, inner.on_disk
-        self.exact_lengths = False
+        self.is_spread, self.exact_lengths = inner.is_spread, False
 
     def _around(self, inner: Layout, **changes: Any) -> Self:
         other = copy.copy(self)
@@ -54,6 +55,10 @@ class Wrapper(Layout):
         return self.inner.offsets
 
     @property
+    def leaves(self) -> Sequence[Layout]:
+        return self.inner.leaves
+
+    @property
     def loader_device(self) -> torch.device:
         return self.inner.loader_device
 
@@ -61,7 +66,14 @@ class Wrapper(Layout):
         return self.inner.lengths(rows)
 
     def take(self, rows: np.ndarray, allocate: Allocate | None = None) -> Self:
-        return self._around(self.inner.take(rows, allocate))
+        return self._of_rows(rows, self.inner.take(rows, allocate))
+
+    def fetch(self, rows: np.ndarray, device: torch.device, allocate: Allocate | None) -> Self:
+        return self._of_rows(rows, self.inner.fetch(rows, device, allocate))
+
+    def _of_rows(self, rows: np.ndarray, inner: Layout) -> Self:
+        """The like of this around `inner`, which has only these rows."""
+        return self._around(inner)
 
     def moved(self, move: Move) -> Self:
         return self._around(self.inner.moved(move))
@@ -101,9 +113,9 @@ class Thinned(Wrapper):
         if inner.value_type.is_floating_point or inner.value_type.itemsize > 4:
             self.value_type = torch.uint32
 
-    def take(self, rows: np.ndarray, allocate: Allocate | None = None) -> Self:
-        ids, rates = self._of(upload(rows.copy(), self.device))
-        return self._around(self.inner.take(rows, allocate), ids=ids, rates=rates)
+    def _of_rows(self, rows: np.ndarray, inner: Layout) -> Self:
+        ids, rates = self._ids_and_rates(upload(rows.copy(), self.device))
+        return self._around(inner, ids=ids, rates=rates)
 
     def moved(self, move: Move) -> Self:
         ids, rates = (None if tensor is None else move(tensor) for tensor in (self.ids, self.rates))
@@ -117,9 +129,7 @@ class Thinned(Wrapper):
         numbers = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows.copy()
         counts = self._as_counts(self.inner.read(rows, allocate))
         room = self._new_rows(counts.indptr, counts.nnz, allocate)
-        csr = self._thin(counts, None, upload(numbers, self.device), room)
-        nnz = int(csr.indptr[-1])
-        return replace(csr, indices=csr.indices[:nnz], data=csr.data[:nnz])
+        return trimmed(self._thin(counts, None, upload(numbers, self.device), room)).csr
 
     def read_at(self, index: Tensor, indptr: Tensor, nnz: int, allocate: Allocate | None) -> Csr:
         whole = self.inner.csr
@@ -129,12 +139,11 @@ class Thinned(Wrapper):
         return self._thin(counts, None, index, counts)
 
     def _thin(self, counts: Csr, rows: Tensor | None, index: Tensor, out: Csr) -> Csr:
-        ids, rates = self._of(index)
+        ids, rates = self._ids_and_rates(index)
         how = Thinning(self.key, ids, *self.limits, rates, self.rest)
         return kernels.backend_for(self.device).thin(counts, rows, how, out)
 
-    def _of(self, index: Tensor) -> tuple[Tensor, Tensor | None]:
-        """These rows' ids and rates."""
+    def _ids_and_rates(self, index: Tensor) -> tuple[Tensor, Tensor | None]:
         ids = index if self.ids is None else self.ids[index]
         return ids, None if self.rates is None else self.rates[index]
 
@@ -155,9 +164,8 @@ class Renormalized(Wrapper):
         super().__init__(inner)
         self.measured, self.power, self.target, self.epoch = measured, power, target, 0
 
-    def take(self, rows: np.ndarray, allocate: Allocate | None = None) -> Self:
-        measured = self.measured.take_rows(upload(rows, self.device))
-        return self._around(self.inner.take(rows, allocate), measured=measured)
+    def _of_rows(self, rows: np.ndarray, inner: Layout) -> Self:
+        return self._around(inner, measured=self.measured.take_rows(upload(rows, self.device)))
 
     def moved(self, move: Move) -> Self:
         inner = self.inner.moved(move)

@@ -47,9 +47,11 @@ class SelectColumns:
     names: pd.Index
     #: What an absent name means, also in a store that this step is repeated on.
     missing: str
+    copy: bool = True
 
     def __call__(self, matrix: Matrix) -> Matrix:
-        return matrix.select_columns(self.columns)
+        # A copy of thinned counts would keep epoch 0's draw for good.
+        return matrix.select_columns(self.columns, self.copy and not is_redrawn(matrix.layout))
 
 
 @dataclass(frozen=True, eq=False)
@@ -223,7 +225,8 @@ class Chain:
             )
         fills = any(isinstance(s, SelectColumns) and s.missing == "zero" for s in steps[:leading])
         missing = "zero" if fills else "error"
-        aligned = SelectColumns(columns_by_name(ours, theirs, missing), ours, missing)
+        copy = not any(isinstance(s, SelectColumns) and not s.copy for s in steps[:leading])
+        aligned = SelectColumns(columns_by_name(ours, theirs, missing), ours, missing, copy)
         return [aligned, *steps[leading:]]
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -37,7 +37,8 @@ class Thin:
         if isinstance(rates, Tensor):
             obs.check_order(rate, "rate")
             rates = upload(rates, matrix.device)
-        step = cls(rates if isinstance(rates, tuple) else None, whole_number("seed", seed), rest)
+        limits = rates if isinstance(rates, tuple) else None
+        step = cls(limits, whole_number("seed", seed), bool(rest))
         return step, step._thinned(matrix, rates)
 
     def __call__(self, matrix: Matrix) -> Matrix:
@@ -52,7 +53,7 @@ class Thin:
         _require_counts(matrix)
         shard = matrix.shard
         ids = shard and upload(shard.row_ids.astype(np.int64), matrix.device)
-        return Matrix(Thinned(matrix.layout, rates, self.seed, bool(self.rest), ids), shard=shard)
+        return replace(matrix, layout=Thinned(matrix.layout, rates, self.seed, self.rest, ids))
 
 
 def _rates(rate: Any, n_rows: int) -> Tensor | tuple[int, int]:
