@@ -41,7 +41,9 @@ def thinned(backend, device, x, rows, *, limits=(0, 0), rates=None, rest=False, 
     index, offsets = torch.tensor(numbers, device=device), host_offsets(lengths)
     out = matrix
     if rows is not None:
-        arrays = (index.new_empty(offsets[-1], dtype=a.dtype) for a in (matrix.indices, matrix.data))
+        arrays = (
+            index.new_empty(offsets[-1], dtype=a.dtype) for a in (matrix.indices, matrix.data)
+        )
         out = Csr(torch.from_numpy(offsets).to(device), *arrays, x.shape[1])
     rates = None if rates is None else torch.tensor(rates, device=device)
     how = Thinning(epoch_key(seed, 0), index + 2**40, *map(threshold, limits), rates, rest)
