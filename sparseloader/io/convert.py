@@ -116,14 +116,21 @@ def _inputs_in_use(source: Any, options: Options, out: Path) -> list[Path]:
 
 def _folders(store: CSRStore) -> list[Path]:
     """The store folders from which a store still reads its rows or `obsm`."""
-    parts: list[Any] = [store._matrix.layout, *store._obsm.values()]
+    arrays = [own for array in store._obsm.values() for own in getattr(array, "arrays", [array])]
+    parts: list[Any] = [*store._matrix.layout.leaves, *arrays]
     return [part.path for part in parts if isinstance(part, OnDisk | DiskArray)]
 
 
 def _loses_some(store: CSRStore, options: Options, old: Folder) -> bool:
     """Whether `store`, written with `options`, lacks something of the folder that it is from."""
-    is_copy = not store._matrix.layout.on_disk and store._matrix.shard is None
-    if not is_copy and (options.columns is not None or np.less(store.shape, old.shape).any()):
+    layout = store._matrix.layout
+    if layout.on_disk and not isinstance(layout, OnDisk):  # a corpus, or chosen rows or columns
+        return True
+    is_copy = not layout.on_disk and store._matrix.shard is None
+    chooses = any(
+        getattr(options, name, None) is not None for name in ("columns", "where", "var_key")
+    )
+    if not is_copy and (chooses or np.less(store.shape, old.shape).any()):
         return True
     chosen = options.request().obsm
     kept = {
@@ -131,7 +138,7 @@ def _loses_some(store: CSRStore, options: Options, old: Folder) -> bool:
         "var": store._var.names if options.var is None else list(options.var),
         "obsm": list(store._obsm if chosen is None else chosen),
     }
-    if store._matrix.layout.on_disk:
+    if layout.on_disk:
         had = {"obsm": old.obsm_files, **{kind: table.names for kind, table in old.tables.items()}}
         is_dropped = any(name not in kept[kind] for kind in kept for name in had[kind])
         return is_dropped or not store._matrix.form.is_identity

@@ -11,6 +11,7 @@ import pandas as pd
 
 from ..errors import FormatError, argument, listing, warn
 from ..store.annotations import Table
+from ..store.corpus import join_arrays
 from ..store.names import are_names, reordering
 from ..store.pieces import Names, PieceReader
 from ..store.stacking import Stacked
@@ -42,7 +43,7 @@ def joined(
         stored=sum(stored) if len(stored) == len(sources) else None,
         obs=obs if streams_obs else Table("obs", obs.peek()),
         var=Table("var", var),
-        obsm=stacked_obsm(sources, obsm_is_chosen),
+        obsm={name: np.asarray(a) for name, a in stacked_obsm(sources, obsm_is_chosen).items()},
     )
 
 
@@ -110,7 +111,7 @@ def _repeats(pair: pd.DataFrame) -> bool:
     return bool(given.iloc[:, 0].tolist() == given.iloc[:, 1].tolist())
 
 
-def stacked_obsm(sources: Sequence[Source], is_chosen: bool) -> dict[str, np.ndarray]:
+def stacked_obsm(sources: Sequence[Source], is_chosen: bool) -> dict[str, Any]:
     """The arrays that all sources have. One that was asked for by name is never left out."""
     stacked = {}
     for name in dict.fromkeys(chain.from_iterable(source.obsm for source in sources)):
@@ -121,7 +122,7 @@ def stacked_obsm(sources: Sequence[Source], is_chosen: bool) -> dict[str, np.nda
                 raise
             warn(f"{error}, so it is left out. {argument('obsm')} names the arrays to keep.")
             continue
-        stacked[name] = np.concatenate(arrays)
+        stacked[name] = join_arrays(arrays)
         check_exact(name, arrays, stacked[name].dtype)
     return stacked
 
