@@ -14,6 +14,7 @@ from ..errors import listing
 from ..loader.arguments import named_stores
 from ..loader.callers import trainer_ranks
 from ..loader.loader import SparseLoader
+from ..loader.samplers.sets import Sets
 from ..loader.split import split as split_rows
 from ..store.indexing import host_rows
 from ..store.shard import process_group
@@ -28,7 +29,9 @@ __all__ = ["SparseDataModule"]
 
 Stores = CSRStore | Mapping[str, CSRStore]
 
-_FOR_TRAINING_ONLY = ("shuffle", "drop_last", "min_batch_size", "weights", "balance", "block_size")
+_FOR_TRAINING_ONLY = (
+    "shuffle", "drop_last", "min_batch_size", "weights", "balance", "shares", "block_size",
+)  # fmt: skip
 
 
 class SparseDataModule(LightningDataModule):
@@ -44,13 +47,15 @@ class SparseDataModule(LightningDataModule):
     split
         The training, validation and test parts, of which the last two may be left out: either
         fractions, or rows.
-    stratify, groups
-        As for `sparseloader.split`, when `split` is fractions.
+    stratify, groups, control
+        As for `sparseloader.split`, when `split` is fractions. `control` defaults to that of a
+        `Sets` sampler, so that every part has controls.
     seed
         For the split and the shuffle.
     **options
         For `SparseLoader`. `shuffle` defaults to True. It, `drop_last`, `min_batch_size`,
-        `weights`, `balance` and `block_size` apply to training only.
+        `weights`, `balance`, `shares` and `block_size` apply to training only. `sampler` may be a
+        function, which makes one of your own from a part's row numbers.
 
     Examples
     --------
@@ -67,6 +72,7 @@ class SparseDataModule(LightningDataModule):
         split: Sequence[Any] = (0.9, 0.1),
         stratify: Any = None,
         groups: Any = None,
+        control: Mapping[str, Any] | None = None,
         seed: int = 0,
         **options: Any,
     ) -> None:
@@ -78,11 +84,18 @@ class SparseDataModule(LightningDataModule):
         if unknown := options.keys() - signature(SparseLoader).parameters.keys():
             raise TypeError(f"{type(self).__name__} doesn't take {listing(sorted(unknown))}")
         self._by_fractions = all(isinstance(part, Real) for part in split)
-        if not self._by_fractions and (stratify is not None or groups is not None):
-            raise ValueError("stratify and groups need fractions in `split`, not rows")
+        if not self._by_fractions and any(x is not None for x in (stratify, groups, control)):
+            raise ValueError("control, stratify and groups need fractions in `split`, not rows")
+        if control is None and isinstance(sampler := options.get("sampler"), Sets):
+            control = sampler.control
         self.batch_size = batch_size
         self._source, self._split = store if callable(store) else named_stores(store), split
-        self._split_options = {"stratify": stratify, "groups": groups, "seed": seed}
+        self._split_options = {
+            "stratify": stratify,
+            "groups": groups,
+            "control": control,
+            "seed": seed,
+        }
         self._options = {"shuffle": True, "seed": seed, **options}
         if len(split) == 1 or (self._by_fractions and not split[1]):
             self.val_dataloader = None  # type: ignore[assignment]  # Lightning's "has none"
@@ -100,7 +113,7 @@ class SparseDataModule(LightningDataModule):
     @property
     def categories(self) -> dict[str, list[Any]]:
         """For each batch key that holds codes, the names that they stand for."""
-        return self._loader(None).categories
+        return self._loader(None, sampler=None).categories
 
     def train_dataloader(self) -> SparseLoader:
         return self._loader(self.rows[0], training=True)
@@ -112,7 +125,7 @@ class SparseDataModule(LightningDataModule):
         return self._held_out(2)
 
     def predict_dataloader(self) -> SparseLoader:
-        """Every row, in order. Ranks share them, and ``batch["index"]`` tells which came."""
+        """Every row or unit, in order. Ranks share them, and ``batch["index"]`` tells which came."""
         return self._loader(None)
 
     @cached_property
@@ -139,6 +152,10 @@ class SparseDataModule(LightningDataModule):
                 for key, store in self._stores.items()
             }
         options |= overrides
+        make = options.get("sampler")
+        if callable(make) and (isinstance(make, type) or not hasattr(make, "rows")):
+            n_rows = len(next(iter(self._stores.values())))
+            options["sampler"] = make(np.arange(n_rows) if rows is None else rows.copy())
         is_shard = next(iter(self._stores.values()))._matrix.shard is not None
         is_decided = is_shard or options.keys() & {"rank", "world_size"}
         if self.trainer is not None and process_group() and not is_decided:

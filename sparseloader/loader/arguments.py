@@ -134,7 +134,7 @@ def _require_possible(
 
 
 def require_room(matrices: Iterable[BatchMatrix], n_rows: int, device: torch.device) -> None:
-    """Raise `MemoryError` unless one batch of `n_rows` fits. Sparse ones aren't counted."""
-    n_bytes = n_rows * sum(matrix.output.row_bytes for matrix in matrices)
+    """Raise `MemoryError` unless one batch of `n_rows` fits. Of sparse ones, only `index`."""
+    n_bytes = n_rows * max(8, sum(matrix.output.row_bytes for matrix in matrices))
     advice = "Use a smaller batch_size, fewer columns, or output='csr'."
     require(n_bytes, device, f"A batch of {n_rows:,} rows", advice)

@@ -7,6 +7,7 @@ and on a GPU that is sent as soon as it is there.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -27,11 +28,12 @@ from ..store.matrix import Matrix
 from ..store.window import Window
 from .labels import RowValues
 from .outputs.interface import Context, Output, separate
+from .samplers import Drawn
 from .transfer import PinnedBuffer, Transfer, Upload
 
 Batch = dict[str, Any]
 #: The row numbers of some steps, end to end, and the size of each batch.
-RowsOf = Callable[[range], tuple[np.ndarray, list[int]]]
+RowsOf = Callable[[range], tuple[np.ndarray | Drawn, list[int]]]
 
 _WINDOW_ROWS = 1 << 16
 _WINDOW_BATCHES = 256
@@ -51,6 +53,37 @@ class BatchMatrix(NamedTuple):
     order: np.ndarray | None = None
 
 
+@dataclass(frozen=True)
+class UnitShape:
+    """How a sampler's units lie in a batch.
+
+    Windows and outputs know only flat batches of rows. To them a step with controls is two: its
+    own rows, and then their partners.
+    """
+
+    shape: tuple[int, ...]
+    has_controls: bool
+
+    @property
+    def n_rows(self) -> int:
+        return math.prod(self.shape) * (1 + self.has_controls)
+
+    @property
+    def keys(self) -> list[str]:
+        return ["mask", "control"] if self.has_controls else ["mask"]
+
+    def flat(self, drawn: Drawn, counts: list[int]) -> tuple[np.ndarray, np.ndarray, list[int]]:
+        """The rows and the mask of steps with this many units, and each flat batch's rows."""
+        rows, mask, controls = drawn
+        if controls is not None:
+            spans = [slice(*ends) for ends in pairwise(accumulate(counts, initial=0))]
+            rows = np.concatenate([part[span] for span in spans for part in (rows, controls)])
+            mask = np.concatenate([mask[span] for span in spans for _ in range(2)])
+            counts = [count for count in counts for _ in range(2)]
+        size = math.prod(self.shape)
+        return rows.reshape(-1), mask.reshape(-1), [count * size for count in counts]
+
+
 @dataclass(frozen=True, eq=False)
 class _Steps:
     """The rows of some steps: a window of each matrix, and the labels that the host holds."""
@@ -59,19 +92,24 @@ class _Steps:
     index: Tensor
     windows: dict[str, Window]
     labels: dict[str, Tensor]
+    has_absent: bool
     #: For a GPU: the memory that they were fetched into, and then their upload.
     buffer: PinnedBuffer | None = None
     upload: Upload | None = None
 
-    def single(self, start: int, stop: int) -> _Steps:
-        """The one batch of these rows."""
+    def single(self, start: int, sizes: list[int]) -> _Steps:
+        """The one step of these flat batches, from row `start` on."""
+        stop = start + sum(sizes)
         windows = {key: window.part(start, stop) for key, window in self.windows.items()}
         labels = {key: values[start:stop] for key, values in self.labels.items()}
-        return _Steps([stop - start], self.index[start:stop], windows, labels)
+        return _Steps(sizes, self.index[start:stop], windows, labels, self.has_absent)
 
 
 class Batches:
-    """Makes the batches of any rows, from these matrices and labels, on `device`."""
+    """Makes the batches of any rows, from these matrices and labels, on `device`.
+
+    `batch_size` counts rows: all those of a batch's units, and their controls.
+    """
 
     def __init__(
         self,
@@ -79,9 +117,11 @@ class Batches:
         labels: dict[str, RowValues],
         device: torch.device,
         batch_size: int,
+        unit: UnitShape | None = None,
     ) -> None:
         self.matrices, self.labels, self.device = matrices, labels, device
-        self._batch_size = batch_size
+        self._batch_size, self._unit = batch_size, unit
+        self._flat_batches = 2 if unit and unit.has_controls else 1
         self._memory = {key: Recycler(device).empty for key in matrices}
         self._scratch = {key: Recycler(device).empty for key in matrices}
         self._fetched = {
@@ -102,14 +142,16 @@ class Batches:
         self._window_steps = min(max(1, min(limits) // batch_size), _WINDOW_BATCHES)
         # What a window sends, by an estimate: some vectors for its rows, and some for the columns.
         rows_bytes = sum(32 + 1.2 * m.layout.nbytes / max(1, m.shape[0]) for m in far)
-        self._sent_row_bytes = 8 + 16 * len(matrices) + label_bytes + rows_bytes
+        self._sent_row_bytes = (
+            8 + (16 if unit is None else 25) * len(matrices) + label_bytes + rows_bytes
+        )
         by_column = [v for m in far for name, v in m.form.vectors.items() if name in COLUMN_FIELDS]
         self._sent_bytes = 4096 + sum(vector.nbytes for vector in by_column)
         # A packed matrix also has a table of its columns.
         self._sent_bytes += sum(min(4 * m.shape[1], m.layout.nbytes, 1 << 22) for m in far)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Batches, (self.matrices, self.labels, self.device, self._batch_size)
+        return Batches, (self.matrices, self.labels, self.device, self._batch_size, self._unit)
 
     def of(
         self, rows_of: RowsOf, steps: range, seed: int, epoch: int, in_worker: bool
@@ -143,13 +185,15 @@ class Batches:
             assert window.upload is not None
             window.upload.use()
             one_at_a_time, changed, stream = changed, False, stream_handle(gpu)
-            made = make(window)
-            for start, stop in pairwise(accumulate(window.sizes, initial=0)):
+            made, starts = make(window), list(accumulate(window.sizes, initial=0))
+            for at in range(0, len(window.sizes), self._flat_batches):
                 if stream_handle(gpu) != stream:
                     window.upload.use()
                     stream, one_at_a_time, changed = stream_handle(gpu), True, True
                 if one_at_a_time:
-                    made = make(window.single(start, stop))
+                    made = make(
+                        window.single(starts[at], window.sizes[at : at + self._flat_batches])
+                    )
                 batch = [next(made)]
                 queue.look_ahead()  # now that the GPU has work
                 yield batch.pop()
@@ -162,7 +206,11 @@ class Batches:
     ) -> _Steps:
         """All the host's work for some steps."""
         steps, buffer = task
-        (rows, sizes), windows = rows_of(steps), {}
+        (rows, sizes), windows, labels, has_absent = rows_of(steps), {}, {}, False
+        if isinstance(rows, Drawn):
+            assert self._unit is not None
+            rows, mask, sizes = self._unit.flat(rows, sizes)
+            labels["mask"], has_absent = torch.from_numpy(mask), bool(rows.min() < 0)
         index = torch.from_numpy(rows)
         for key, (matrix, output, order) in matrices.items():
             pinned = buffer is not None and matrix.device.type == "cpu"
@@ -174,8 +222,8 @@ class Batches:
             needs_lengths = output.needs_lengths or window.layout.csr is None
             window = window.measured() if needs_lengths and not self.on_host else window
             windows[key] = window.identified() if output.needs_ids else window
-        labels = {key: values.take(rows) for key, values in self.labels.items() if values.on_host}
-        return _Steps(sizes, index, windows, labels, buffer)
+        labels |= {key: v.take(rows, has_absent) for key, v in self.labels.items() if v.on_host}
+        return _Steps(sizes, index, windows, labels, has_absent, buffer)
 
     def send(self, fetched: _Steps, send: Callable[[Tensor], Tensor]) -> _Steps:
         index = send(fetched.index)
@@ -185,7 +233,7 @@ class Batches:
 
         windows = {key: w.sent(self.device, send_once) for key, w in fetched.windows.items()}
         labels = {key: send(values) for key, values in fetched.labels.items()}
-        return _Steps(fetched.sizes, index, windows, labels)
+        return _Steps(fetched.sizes, index, windows, labels, fetched.has_absent)
 
     def _make(
         self, steps: _Steps, contexts: dict[str, Context], in_worker: bool
@@ -195,19 +243,29 @@ class Batches:
             for key, (_, output, _) in self.matrices.items()
         }
         # Kernels read `index`, and what was sent belongs to another stream: the user gets copies.
-        per_row = {"index": steps.index.clone()}
+        per_row, is_sent = {"index": steps.index.clone()}, self.device.type == "cuda"
         for key, values in self.labels.items():
             if key not in steps.labels:
-                per_row[key] = values.look_up(steps.index)
+                per_row[key] = values.look_up(steps.index, steps.has_absent)
             else:
-                per_row[key] = steps.labels[key].to(values.dtype, copy=self.device.type == "cuda")
+                per_row[key] = steps.labels[key].to(values.dtype, copy=is_sent)
+        counts = steps.sizes
+        if (unit := self._unit) is not None:
+            per_row["mask"] = steps.labels["mask"].to(torch.bool, copy=is_sent)
+            per_row = {k: v.unflatten(0, (-1, *unit.shape)) for k, v in per_row.items()}
+            size = math.prod(unit.shape)
+            counts = [n_rows // size for n_rows in counts]
+            shapes = [(count, *unit.shape) for count in counts]
+            for key, (_, output, _) in self.matrices.items():
+                columns[key] = map(output.shaped, columns[key], shapes)
         for key, whole in per_row.items():
-            parts = separate(whole, steps.sizes)
+            parts = separate(whole, counts)
             # Sending one part to another process would move the memory of them all.
             columns[key] = map(torch.clone, parts) if in_worker else iter(parts)
         named = list(columns.items())
-        for _ in steps.sizes:
-            yield {key: next(column) for key, column in named}
+        if self._flat_batches == 2:
+            named.append(("control", _dicts(named.copy(), len(counts) // 2)))
+        return _dicts(named, len(counts) // self._flat_batches)
 
     def cut(self, steps: range) -> Iterator[range]:
         """The steps of each window."""
@@ -218,6 +276,11 @@ class Batches:
             stop = start + max(1, self._window_steps // fraction)
             yield steps[start:stop]
             start = stop
+
+
+def _dicts(named: list[tuple[str, Iterator[Any]]], count: int) -> Iterator[Batch]:
+    for _ in range(count):
+        yield {key: next(column) for key, column in named}
 
 
 class _Queue:

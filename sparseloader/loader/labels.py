@@ -25,6 +25,8 @@ class RowValues:
 
     values: Tensor | np.ndarray
     dtype: torch.dtype
+    #: The value of row -1.
+    absent: int
 
     @property
     def row_bytes(self) -> int:
@@ -34,16 +36,22 @@ class RowValues:
     def on_host(self) -> bool:
         return not isinstance(self.values, Tensor)
 
-    def take(self, rows: np.ndarray) -> Tensor:
+    def take(self, rows: np.ndarray, has_absent: bool) -> Tensor:
         """The values of `rows`, if they are on the host."""
         assert not isinstance(self.values, Tensor)
-        taken = self.values.take(rows, axis=0).astype(_NUMPY_TYPE[self.dtype], copy=False)
-        return torch.from_numpy(np.asarray(taken))
+        taken = self.values.take(np.maximum(rows, 0) if has_absent else rows, axis=0)
+        taken = np.asarray(taken.astype(_NUMPY_TYPE[self.dtype], copy=False))
+        if has_absent:
+            taken[rows < 0] = self.absent
+        return torch.from_numpy(taken)
 
-    def look_up(self, index: Tensor) -> Tensor:
+    def look_up(self, index: Tensor, has_absent: bool) -> Tensor:
         """The same, if they are on the device of `index`."""
         assert isinstance(self.values, Tensor)
-        return self.values.index_select(0, index).to(self.dtype)
+        if not has_absent:
+            return self.values.index_select(0, index).to(self.dtype)
+        taken = self.values.index_select(0, index.clamp(min=0)).to(self.dtype)
+        return taken.masked_fill_((index < 0).view(-1, *[1] * (taken.ndim - 1)), self.absent)
 
 
 _NUMPY_TYPE = {torch.int64: np.int64, torch.float32: np.float32}
@@ -110,7 +118,7 @@ def encode_annotations(
         if name not in store.obsm:
             raise KeyError(f"obsm has no array {name!r}. Available: {listing(store.obsm, 50)}")
         arrays[key] = store._obsm[name]
-    return {key: _row_values(key, array, device) for key, array in arrays.items()}, found
+    return {k: _row_values(k, a, device, -1 if k in obs else 0) for k, a in arrays.items()}, found
 
 
 def _is_number(column: pd.Series) -> bool:
@@ -129,7 +137,7 @@ def _numbers(column: pd.Series) -> np.ndarray:
     if column.dtype.kind == "u" and len(column) and column.fillna(0).max() >= 2**63:
         raise ValueError(f"obs[{column.name!r}] has values too large for int64")
     if isinstance(column.dtype, np.dtype):
-        return column.to_numpy(np.int64, copy=True)
+        return column.to_numpy(copy=True)
     numbers = column.astype("Int64")
     if numbers.hasnans and (numbers == -1).any():
         raise ValueError(
@@ -139,11 +147,12 @@ def _numbers(column: pd.Series) -> np.ndarray:
     return numbers.to_numpy(np.int64, copy=True, na_value=-1)
 
 
-def _row_values(key: str, array: np.ndarray, device: torch.device) -> RowValues:
+def _row_values(key: str, array: np.ndarray, device: torch.device, absent: int) -> RowValues:
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{key!r} holds {array.dtype} values, and a batch takes only numbers")
     dtype = torch.float32 if array.dtype.kind == "f" else torch.int64
     if device.type == "cpu":
-        return RowValues(array, dtype)
-    kept = array.dtype if array.dtype.kind == "i" else _NUMPY_TYPE[dtype]
-    return RowValues(torch.from_numpy(np.array(array, kept, order="C")).to(device), dtype)
+        return RowValues(array, dtype, absent)
+    signed = np.promote_types(array.dtype, np.int8)
+    kept = signed if signed.kind == "i" else _NUMPY_TYPE[dtype]
+    return RowValues(torch.from_numpy(np.array(array, kept, order="C")).to(device), dtype, absent)

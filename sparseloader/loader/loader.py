@@ -23,13 +23,12 @@ from .arguments import (
     require_distinct_keys,
     require_room,
 )
-from .batches import Batch, Batches
+from .batches import Batch, Batches, UnitShape
 from .callers import Caller, find_caller
 from .labels import Names, encode_annotations, keyed
 from .plan import Batching, Cursor, Remaining
 from .ranks import Ranks, share_epochs
-from .samplers import Order
-from .samplers.weighted import sampling_weights
+from .samplers.choosing import choose_order
 from .schedule import Pass, Place, Schedule, SharedSchedule
 
 
@@ -47,7 +46,7 @@ class SparseLoader(IterableDataset[Batch]):
         A store or view, or a dict of them over the same rows, whose keys replace ``"X"``. The
         first one's annotations are used, and rows that have names are paired by name.
     batch_size
-        Rows in a batch, for each rank.
+        Rows in a batch, for each rank; with a `sampler`, units.
     shuffle, seed
         Whether to shuffle each epoch, and with which seed. All ranks must pass the same one.
     drop_last
@@ -61,9 +60,17 @@ class SparseLoader(IterableDataset[Batch]):
         The names that codes stand for, by batch key: another loader's `categories`.
     rows
         Use only these rows, given as for `CSRStore.gather`. Nothing is copied.
+    sampler
+        Batch units of several rows: `Sets`, `Neighbors`, or any object with ``len(sampler)`` units
+        and ``sampler.rows(units, epoch)``, which gives the store's row numbers as
+        `[len(units), ...]`, with -1 for none. A batch's entries take that shape, and ``"mask"`` is
+        true on the rows that count. Row -1 is zeros, with -1 for its `obs`.
     weights, balance
         Draw each epoch with replacement: in proportion to one weight for each row of the store,
-        or equally from each label of the `obs` column `balance`.
+        or equally from each label of the `obs` column `balance`. With `Sets`, `balance` draws
+        sets, and may be several columns.
+    shares
+        Each label's share of the draws of `balance`, as a dict, or ``"equal"``.
     dtype
         The type of the matrix's values in a batch, or a dict of them by batch key.
     output, max_length
@@ -113,8 +120,10 @@ class SparseLoader(IterableDataset[Batch]):
         obsm: Names = (),
         categories: Mapping[str, Sequence[Any]] | None = None,
         rows: Any = None,
+        sampler: Any = None,
         weights: Any = None,
-        balance: str | None = None,
+        balance: str | Sequence[str] | None = None,
+        shares: Mapping[Any, float] | str | None = None,
         dtype: torch.dtype | Mapping[str, torch.dtype] = torch.float32,
         output: Any = "dense",
         max_length: int | Mapping[str, int] | None = None,
@@ -129,6 +138,7 @@ class SparseLoader(IterableDataset[Batch]):
             whole_number("batch_size", batch_size, 1),
             whole_number("min_batch_size", min_batch_size, 1, batch_size),
             bool(drop_last),
+            "rows" if sampler is None else "units",
         )
         ranks = Ranks(
             None if rank is None else whole_number("rank", rank, 0),
@@ -136,33 +146,30 @@ class SparseLoader(IterableDataset[Batch]):
         )
 
         chosen = None if rows is None else first._rows(rows, "rows")
-        drawn = sampling_weights(first, weights, balance, chosen)
-        seed, block_size = whole_number("seed", seed), whole_number("block_size", block_size, 1)
-        if block_size > 1 and drawn is not None:
-            raise ValueError("weights and balance draw single rows, so block_size must be 1")
-        if block_size > 1 and shuffle and chosen is not None:
-            chosen.sort()  # a block is neighbours in the store, whatever the order of `rows`
-        length = len(first) if chosen is None else len(chosen)
-        order = Order(length, bool(shuffle), seed, chosen, drawn, block_size)
+        seed = whole_number("seed", seed)
+        shard = None if ranks.world_size == 1 else first._matrix.shard
+        order = choose_order(
+            first, chosen, shard, sampler=sampler, shuffle=bool(shuffle), seed=seed,
+            weights=weights, balance=balance, shares=shares, block_size=block_size,
+        )  # fmt: skip
+        unit = (
+            None if order.units is None else UnitShape(order.units.shape, order.units.has_controls)
+        )
 
         obs, obsm = keyed(obs, "obs"), keyed(obsm, "obsm")
-        require_distinct_keys([*stores, "index", *obs, *obsm])
+        require_distinct_keys([*stores, "index", *obs, *obsm, *(unit.keys if unit else ())])
         target = first._matrix.layout.loader_device if device is None else resolve_device(device)
         matrices = batch_matrices(stores, output, dtype, max_length, target)
-        largest_batch = min(batching.batch_size, length)
-        require_room(matrices.values(), largest_batch, target)
-        shard = first._matrix.shard
+        batch_rows = min(batching.batch_size, order.length) * (unit.n_rows if unit else 1)
+        require_room(matrices.values(), batch_rows, target)
+        keep_on = first.device if first.device.type == "cpu" else target
         labels, self.categories = encode_annotations(
-            first,
-            obs,
-            obsm,
-            categories,
-            chosen,
-            first.device if first.device.type == "cpu" else target,
-            None if ranks.world_size == 1 else shard,
+            first, obs, obsm, categories, chosen, keep_on, shard
         )
-        self._batches, self._seed = Batches(matrices, labels, target, max(1, largest_batch)), seed
-        self._share = share_epochs(shard, order, batching, ranks)
+        self._batches = Batches(matrices, labels, target, max(1, batch_rows), unit)
+        self._seed, self._parts = seed, state.part_names(first)
+        self._batching = batching
+        self._share = share_epochs(first._matrix.shard, order, batching, ranks)
         self._schedule = SharedSchedule(Schedule(self._share.length))
         #: How far this process's latest pass has come, unless the schedule has moved since.
         self._progress: Cursor | Place | None = None
@@ -204,11 +211,11 @@ class SparseLoader(IterableDataset[Batch]):
                 "a DataLoader that Accelerate has prepared reads ahead, so this state is past rows "
                 "that you haven't had. Iterate the SparseLoader as it is, without prepare()."
             )
-        return state.write(self._place(), self._fingerprint)
+        return state.write(self._place(), self._fingerprint, self._parts)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass continue from a `state_dict`; shards aside, under any world size."""
-        place = state.read(state_dict, self._fingerprint, self._share.length)
+        place = state.read(state_dict, self._fingerprint, self._share.length, self._parts)
         self._progress, self._read_ahead = None, False
         if get_worker_info() is not None:
             self._worker_resume = place

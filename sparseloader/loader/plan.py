@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .samplers import Sampler
+from .samplers import Drawn, InUnits, Sampler
 from .schedule import Place
 
 
@@ -18,6 +18,8 @@ class Batching:
     batch_size: int
     min_batch_size: int
     drop_last: bool
+    #: What these count, for messages.
+    noun: str = "rows"
 
 
 @dataclass(frozen=True)
@@ -44,8 +46,9 @@ class Plan:
         if deficit > full * spare:
             ranks = f" for each of {world_size} ranks" if world_size > 1 else ""
             raise ValueError(
-                f"{length - origin:,} rows can't be cut into equally many batches of {least} to "
-                f"{size} rows{ranks}. Pass drop_last=True, or change batch_size or min_batch_size."
+                f"{length - origin:,} {batching.noun} can't be cut into equally many batches of "
+                f"{least} to {size} {batching.noun}{ranks}. Pass drop_last=True, or change "
+                "batch_size or min_batch_size."
             )
         shared = -(-deficit // spare) if deficit > 0 else 0
         return cls(
@@ -101,9 +104,9 @@ class ShardPlan:
         n_steps = -(-max(counts) // size)
         if min(counts) < n_steps * least:
             raise ValueError(
-                f"shards of {min(counts):,} and {max(counts):,} rows can't be cut into equally "
-                f"many batches of {least} to {size} rows. Pass drop_last=True, or change "
-                "batch_size or min_batch_size."
+                f"shards of {min(counts):,} and {max(counts):,} {batching.noun} can't be cut into "
+                f"equally many batches of {least} to {size} {batching.noun}. Pass drop_last=True, "
+                "or change batch_size or min_batch_size."
             )
         return cls(counts, n_steps, None)
 
@@ -137,9 +140,9 @@ class Remaining:
     plan: Plan | ShardPlan
     steps: range
     rank: int
-    sampler: Sampler
+    sampler: Sampler | InUnits
 
-    def rows(self, steps: range, epoch: int) -> tuple[np.ndarray, list[int]]:
+    def rows(self, steps: range, epoch: int) -> tuple[np.ndarray | Drawn, list[int]]:
         """The row numbers of some of them, end to end, and the size of each batch."""
         units, sizes = self.plan.batches(steps, self.rank)
         return self.sampler.rows(units, epoch), sizes

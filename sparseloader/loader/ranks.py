@@ -13,12 +13,12 @@ from ..store.shard import Shard, process_group
 from . import state
 from .callers import Caller
 from .plan import Batching, Plan, Remaining, ShardPlan
-from .samplers import Order, Sampler
+from .samplers import InUnits, Order, Sampler
 
 _WITHOUT_PREPARE = (
     "A SparseLoader splits its rows among the ranks itself. Iterate it as it is, without "
-    "world_size=1 and with no DataLoader to prepare(). For Hugging Face's Trainer, override "
-    "get_train_dataloader() to return the loader, and evaluate in a loop of your own."
+    "world_size=1 and with no DataLoader to prepare(). For Hugging Face's Trainer, use "
+    "sparseloader.integrations.huggingface.Trainer."
 )
 
 
@@ -59,7 +59,7 @@ class Replicated:
     """Every rank has all the rows and the same order, and takes its part of each step."""
 
     order: Order
-    sampler: Sampler
+    sampler: Sampler | InUnits
     batching: Batching
     ranks: Ranks
     #: The units of an epoch, over all ranks.
@@ -107,7 +107,7 @@ class Replicated:
 class Sharded:
     """Every rank has rows and an order of its own, and they have only their steps in common."""
 
-    sampler: Sampler
+    sampler: Sampler | InUnits
     rank: int
     plan: ShardPlan
     digest: str
@@ -116,14 +116,18 @@ class Sharded:
     def of(cls, shard: Shard, order: Order, batching: Batching) -> Sharded:
         """Collective where a rank can't know by itself which rows the others use."""
         weighted = order.weights is not None
-        if shard.counts is None or order.rows is not None or (weighted and shard.in_group):
+        is_drawn = weighted or order.shares is not None
+        is_own = order.rows is not None or order.units is not None
+        if shard.counts is None or is_own or (is_drawn and shard.in_group):
             row_ids = hashlib.sha256(shard.row_ids.astype("<i8").data).hexdigest()
             counts, orders = zip(
                 *shard.collect((order.length, order.fingerprint + row_ids)), strict=True
             )
         else:
             counts = shard.counts
-            orders = (replace(order, length=0, weights=None).fingerprint, str(weighted))
+            common = replace(order, length=0, weights=None, shares=None).fingerprint
+            shares = order.shares and f"{order.seed},{order.block_size},{order.shares.arguments}"
+            orders = (common, shares or str(weighted))
         # A state's one position gives each rank's only through the plan, so that must stay too.
         steps = f"{counts},{batching.batch_size},{batching.drop_last}"
         own = replace(order, seed=f"{order.seed}/{shard.rank}")

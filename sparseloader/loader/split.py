@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,8 @@ import scipy.sparse as sp
 from ..store.arguments import whole_number
 from ..store.labels import group_codes
 from ..store.store import CSRStore
+from .groups import Labels, control_values, count_labels, pieces
+from .samplers.lists import next_slots
 from .samplers.shuffled import derive_key, permute
 
 _REFINEMENTS = 4
@@ -22,6 +24,7 @@ def split(
     *,
     stratify: Any = None,
     groups: Any = None,
+    control: Mapping[str, Any] | None = None,
     seed: int = 0,
 ) -> tuple[np.ndarray, ...]:
     """Divide a store's rows at random, for a loader's `rows` or a view's `fit_rows`.
@@ -39,6 +42,9 @@ def split(
         Likewise. Rows with the same label, such as a donor, stay in one part, and the shares are
         as close as whole groups allow. On a shard this is collective, so that it holds over all
         ranks. Here and for `stratify`, missing labels count as one more label.
+    control
+        The control rows, as for `Sets`. Every part gets its share of them, whatever their group,
+        so ``groups="pert", control={"pert": "ctrl"}`` holds out whole perturbations.
     seed
         The same seed gives the same parts, on every machine.
 
@@ -59,15 +65,20 @@ def split(
     shares, seed = _checked(fractions), whole_number("seed", seed)
     wanted = np.flatnonzero(shares)
     strata, n_strata = _codes(store, stratify, "stratify", across_ranks=groups is not None)
+    is_control = None if control is None else Labels(store).matching(control_values(control))
     if groups is None:
-        parts = _by_rows(strata, shares[wanted], seed)
+        parts = _by_rows(strata, n_strata, shares[wanted], seed)
     else:
         members, n_groups = _codes(store, groups, "groups", across_ranks=True)
-        table = sp.csr_array((np.ones(len(store)), (members, strata)), (n_groups, n_strata))
-        first, *others = store._matrix.from_all_ranks(table)
-        parts = _by_groups(sum(others, first), shares[wanted], seed)[members]
-    parts = wanted[parts]
-    return tuple(np.flatnonzero(parts == part) for part in range(len(shares)))
+        own = _table(members, n_groups, strata, n_strata, is_control)
+        first, *others = store._matrix.from_all_ranks(own)
+        part_of = _by_groups(sum(others, first), shares[wanted], seed)
+        parts = np.roll(part_of, -1).astype(np.min_scalar_type(len(shares)))[members]
+    if is_control is not None:
+        for chosen in [is_control] if groups is not None else [is_control, ~is_control]:
+            parts[chosen] = _by_rows(strata[chosen], n_strata, shares[wanted], seed)
+    found = {part: np.flatnonzero(parts == at) for at, part in enumerate(wanted.tolist())}
+    return tuple(found.get(part, np.empty(0, np.int64)) for part in range(len(shares)))
 
 
 def _checked(fractions: Any) -> np.ndarray:
@@ -83,21 +94,32 @@ def _checked(fractions: Any) -> np.ndarray:
 
 
 def _codes(store: CSRStore, labels: Any, name: str, across_ranks: bool) -> tuple[np.ndarray, int]:
-    """A code for each row, with 0 for a missing label, and how many codes there are."""
+    """A narrow code for each row, with -1 for a missing label, and how many labels there are."""
     if labels is None:
-        return np.zeros(len(store), np.int64), 1
+        return np.full(len(store), -1, np.int8), 0
     shard = store._matrix.shard if across_ranks else None
-    codes, n_labels = group_codes(store._obs, len(store), labels, name, shard)
-    return codes + 1, n_labels + 1
+    return group_codes(store._obs, len(store), labels, name, shard)
+
+
+def _table(
+    members: np.ndarray, n_groups: int, strata: np.ndarray, n_strata: int, skip: np.ndarray | None
+) -> sp.csr_array:
+    """The rows of each group in each stratum. In both, the missing label comes first."""
+    table = sp.csr_array((n_groups + 1, n_strata + 1))
+    for piece in pieces(len(members), 4 * n_groups):
+        kept = slice(None) if skip is None else ~skip[piece]
+        at = tuple(np.add(codes[piece][kept], 1, dtype=np.int64) for codes in (members, strata))
+        table += sp.csr_array((np.ones(len(at[0])), at), table.shape)
+    return table
 
 
 def _shuffled(n: int, seed: int, purpose: str) -> np.ndarray:
     return permute(np.arange(n), n, derive_key(seed, purpose))
 
 
-def _by_rows(strata: np.ndarray, shares: np.ndarray, seed: int) -> np.ndarray:
+def _by_rows(strata: np.ndarray, n_strata: int, shares: np.ndarray, seed: int) -> np.ndarray:
     """Each row's part. A stratum's odd rows go to the parts that rounding has left shortest."""
-    sizes = np.bincount(strata)
+    sizes = np.trim_zeros(np.roll(count_labels(strata, n_strata), 1), "b")
     exact = np.round(sizes[:, None] * shares, 6)
     counts, owed = exact.astype(np.int64), np.zeros(len(shares))
     for stratum in _shuffled(len(sizes), seed, "strata"):
@@ -107,11 +129,14 @@ def _by_rows(strata: np.ndarray, shares: np.ndarray, seed: int) -> np.ndarray:
         chosen = neediest[: sizes[stratum] - counts[stratum].sum()]
         counts[stratum, chosen] += 1
         owed[chosen] -= 1
-    rows = _shuffled(len(strata), seed, "rows")
-    parts = np.empty(len(strata), np.int64)
-    parts[rows[np.argsort(strata[rows], kind="stable")]] = np.repeat(
-        np.tile(np.arange(len(shares)), len(sizes)), counts.ravel()
-    )
+    # In shuffled order, each row takes the next of its stratum's slots, which go part after part.
+    n, key = len(strata), derive_key(seed, "rows")
+    cursors, ends = np.cumsum(sizes) - sizes, np.cumsum(counts)
+    parts = np.empty(n, np.min_scalar_type(len(shares)))
+    for piece in pieces(n):
+        rows = permute(np.arange(piece.start, piece.stop), n, key)
+        slots = next_slots(cursors, np.add(strata[rows], 1, dtype=np.int64))
+        parts[rows] = ends.searchsorted(slots, "right") % len(shares)
     return parts
 
 

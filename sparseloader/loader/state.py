@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 
+from ..errors import listing
 from ..kernels.csr import widen
 from ..store.matrix import Matrix
+from ..store.store import CSRStore
 from .schedule import Place
 
 VERSION = 1
 _SAMPLED_ROWS = 1024
 
 
-def write(place: Place, fingerprint: str) -> dict[str, Any]:
-    return {"version": VERSION, **place._asdict(), "fingerprint": fingerprint}
+def write(place: Place, fingerprint: str, parts: Sequence[Any]) -> dict[str, Any]:
+    state = {"version": VERSION, **place._asdict(), "fingerprint": fingerprint}
+    return state | {"parts": len(parts)} if parts else state
 
 
-def read(state: Mapping[str, Any], fingerprint: str, length: int) -> Place:
+def read(state: Mapping[str, Any], fingerprint: str, length: int, parts: Sequence[Any]) -> Place:
     if not isinstance(state, Mapping):
         raise TypeError(f"a loader's state is a dict, not {type(state).__name__}")
     if state.get("version", VERSION) != VERSION:
@@ -33,15 +37,35 @@ def read(state: Mapping[str, Any], fingerprint: str, length: int) -> Place:
     if absent:
         raise ValueError(f"this is not a SparseLoader's state: it lacks {', '.join(absent)}")
     if state["fingerprint"] != fingerprint:
-        raise ValueError(
-            "this state's fingerprint is not this loader's: the data, or one of shuffle, seed, "
-            "rows, weights, balance and block_size differs. Shards also need the same world "
-            "size, batch_size and drop_last."
-        )
+        raise ValueError(f"this state's fingerprint is not this loader's: {_cause(state, parts)}")
     place = Place(state["epoch"], state["position"])
     if any(type(n) is not int or n < 0 for n in place) or place.position > length:
         raise ValueError(f"this loader state is damaged: {place} in epochs of {length:,} rows")
     return place
+
+
+def _cause(state: Mapping[str, Any], parts: Sequence[Any]) -> str:
+    then, now = state.get("parts"), len(parts)
+    if type(then) is int and now not in (0, then):
+        return (
+            f"the corpus has {'gained' if now > then else 'lost'} {abs(now - then):,} part(s) "
+            f"since it was saved, and now has {listing(parts)}. The epoch's order covers all "
+            f"parts, so finish it on the {then:,} that it began with, or start a new one with "
+            "set_epoch(state['epoch'] + 1) in place of loading the state."
+        )
+    return (
+        f"the data{', the parts of the corpus' * bool(parts)}, or one of shuffle, seed, rows, "
+        "sampler, weights, balance, shares and block_size differs. Shards also need the same "
+        "world size, batch_size and drop_last."
+    )
+
+
+def part_names(store: CSRStore) -> list[Any]:
+    """The parts of a corpus, which only explain a refusal; none for another store."""
+    if store._obs.names.count("part") != 1:
+        return []
+    dtype = store._obs.stored_column("part").dtype
+    return dtype.categories.tolist() if isinstance(dtype, pd.CategoricalDtype) else []
 
 
 def data_fingerprint(matrix: Matrix) -> str:

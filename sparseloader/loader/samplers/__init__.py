@@ -1,4 +1,4 @@
-"""Which rows come at each position of each epoch. Samplers know nothing of stores or ranks."""
+"""Which rows come at each position of each epoch. Samplers know nothing of ranks or tiers."""
 
 from __future__ import annotations
 
@@ -9,8 +9,11 @@ from typing import Protocol
 
 import numpy as np
 
+from ..groups import pieces
+from .shares import InShares, Shares
 from .shuffled import Shuffled, ShuffledBlocks
-from .weighted import Weighted
+from .units import Drawn, Units
+from .weighted import LabelWeights, Weighted
 
 
 class Sampler(Protocol):
@@ -51,23 +54,42 @@ class Subset:
 
 
 @dataclass(frozen=True, eq=False)
+class InUnits:
+    """Another sampler, which picks among `units` of several rows."""
+
+    sampler: Sampler
+    units: Units
+    seed: int | str
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def rows(self, units: np.ndarray, epoch: int) -> Drawn:
+        return self.units.draw(self.sampler.rows(units, epoch), self.seed, epoch)
+
+
+@dataclass(frozen=True, eq=False)
 class Order:
     """The loader's arguments that say which rows come when.
 
-    `rows`, if given, are the `length` rows to choose from. `weights`, if given, has one weight for
-    each of those, and they are then drawn with replacement.
+    `rows`, if given, are the `length` rows to choose from. With `weights`, one for each of those,
+    or with `shares`, they are drawn with replacement. With `units`, what is chosen is a unit.
     """
 
     length: int
     shuffle: bool
     seed: int | str
     rows: np.ndarray | None = None
-    weights: np.ndarray | None = None
+    weights: np.ndarray | LabelWeights | None = None
     block_size: int = 1
+    shares: Shares | None = None
+    units: Units | None = None
 
-    def sampler(self) -> Sampler:
+    def sampler(self) -> Sampler | InUnits:
         sampler: Sampler
-        if self.weights is not None:
+        if self.shares is not None:
+            sampler = InShares(self.shares, self.length, self.seed, self.block_size)
+        elif self.weights is not None:
             sampler = Weighted(self.weights, self.seed)
         elif not self.shuffle:
             sampler = InOrder(self.length)
@@ -75,7 +97,9 @@ class Order:
             sampler = Shuffled(self.length, self.seed)
         else:
             sampler = ShuffledBlocks(self.length, self.seed, self.block_size)
-        return sampler if self.rows is None else Subset(sampler, self.rows)
+        if self.rows is not None:
+            sampler = Subset(sampler, self.rows)
+        return sampler if self.units is None else InUnits(sampler, self.units, self.seed)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -86,5 +110,9 @@ class Order:
         for name, array, dtype in ((b"rows", self.rows, "<i8"), (b"weights", self.weights, "<f8")):
             if array is not None:
                 digest.update(name)
-                digest.update(np.ascontiguousarray(array, dtype).data)
+                for piece in pieces(len(array)):
+                    digest.update(np.ascontiguousarray(array[piece], dtype).data)
+        for draws in (self.shares, self.units):
+            if draws is not None:  # both are random, with or without `shuffle`
+                digest.update(f"{self.seed},{self.block_size},{draws.fingerprint}".encode())
         return digest.hexdigest()

@@ -21,7 +21,8 @@ from ...kernels.cpu.numbers import inlined
 
 _RUN = 1024
 _ROUNDS = 6  # each changes both digits
-_MIN_DOMAIN = 256  # digits of a bit or two would favour some permutations of a tiny range
+KEY_WORDS = 2 * _ROUNDS
+MIN_DOMAIN = 256  # digits of a bit or two would favour some permutations of a tiny range
 #: With `block_size`, the rows of this many blocks are shuffled together.
 MIXED_BLOCKS = 256
 
@@ -48,21 +49,26 @@ class ShuffledBlocks(Shuffled):
 
     def rows(self, units: np.ndarray, epoch: int) -> np.ndarray:
         size, n, key = self.block_size, self.length, derive_key(self.seed, epoch)
-        span = size * MIXED_BLOCKS
-        last_group = max(n // span - 1, 0)  # it takes the remainder too, so that none is small
-        groups = np.minimum(units // span, last_group)
-        names, firsts = np.unique(groups, return_index=True)
-        mixed = np.empty_like(units)
-        for group, first, stop in zip(names.tolist(), firsts, [*firsts[1:], None], strict=True):
-            start, length = group * span, n - group * span if group == last_group else span
-            group_key = derive_key(self.seed, epoch, group)
-            mixed[first:stop] = start + permute(units[first:stop] - start, length, group_key)
-        blocks, within = np.divmod(mixed, size)
+        blocks, within = np.divmod(mix_blocks(units, n, size, self.seed, epoch), size)
         whole = blocks < n // size
         blocks[whole] = permute(blocks[whole], n // size, key)
         # Rotating the rows moves the blocks' borders, and the short last block, every epoch.
         rotation = int(uniform(np.zeros(1, np.int64), key)[0] * n)
         return (blocks * size + within + rotation) % n
+
+
+def mix_blocks(units: np.ndarray, n: int, size: int, seed: int | str, epoch: int) -> np.ndarray:
+    """Where these rising positions of `n` go, if each `MIXED_BLOCKS` blocks are shuffled."""
+    span = size * MIXED_BLOCKS
+    last_group = max(n // span - 1, 0)  # it takes the remainder too, so that none is small
+    groups = np.minimum(units // span, last_group)
+    names, firsts = np.unique(groups, return_index=True)
+    mixed = np.empty_like(units)
+    for group, first, stop in zip(names.tolist(), firsts, [*firsts[1:], None], strict=True):
+        start, length = group * span, n - group * span if group == last_group else span
+        group_key = derive_key(seed, epoch, group)
+        mixed[first:stop] = start + permute(units[first:stop] - start, length, group_key)
+    return mixed
 
 
 def derive_key(*parts: int | str) -> np.ndarray:
@@ -73,11 +79,11 @@ def derive_key(*parts: int | str) -> np.ndarray:
 
 def permute(positions: np.ndarray, n: int, key: np.ndarray) -> np.ndarray:
     """Where the permutation of ``range(n)`` under `key` sends each of `positions`."""
-    domain = max(n, _MIN_DOMAIN)
+    domain = max(n, MIN_DOMAIN)
     bits = (domain - 1).bit_length() // 2
     result = np.array(positions, np.int64)
     places, keys = torch.from_numpy(result), torch.from_numpy(key)
-    launch(_permute, 1, places, result.size, n, bits, -(-domain >> bits), keys)
+    launch(permute_in_place, 1, places, result.size, n, bits, -(-domain >> bits), keys)
     return result
 
 
@@ -91,12 +97,28 @@ def uniform(positions: np.ndarray, key: np.ndarray) -> np.ndarray:
 
 @inlined
 def _uniform(work: Pointer, positions: Pointer, key: Pointer, draws: Pointer, count: int) -> None:
-    start = uint64(key[0]) << uint64(32) | uint64(key[1])
+    start = start_of(key)
     for k in range(count):
-        z = uint64(positions[k]) * uint64(0x9E37_79B9_7F4A_7C15) + start
-        z = (z ^ z >> uint64(30)) * uint64(0xBF58_476D_1CE4_E5B9)
-        z = (z ^ z >> uint64(27)) * uint64(0x94D0_49BB_1331_11EB)
-        draws[k] = int64((z ^ z >> uint64(31)) >> uint64(11)) * 2.0**-53
+        draws[k] = fraction(split_mix(start, positions[k]))
+
+
+@inlined
+def start_of(key: Pointer) -> Any:
+    return uint64(key[0]) << uint64(32) | uint64(key[1])
+
+
+@inlined
+def split_mix(start: Any, position: int) -> Any:
+    z = uint64(position) * uint64(0x9E37_79B9_7F4A_7C15) + start
+    z = (z ^ z >> uint64(30)) * uint64(0xBF58_476D_1CE4_E5B9)
+    z = (z ^ z >> uint64(27)) * uint64(0x94D0_49BB_1331_11EB)
+    return z ^ z >> uint64(31)
+
+
+@inlined
+def fraction(bits: Any) -> float:
+    """In ``[0, 1)``. Times a whole number below 2**53, it stays below that number."""
+    return int64(bits >> uint64(11)) * 2.0**-53
 
 
 @inlined
@@ -122,7 +144,7 @@ def _round(
 
 
 @inlined
-def _permute(
+def permute_in_place(
     work: Pointer, places: Pointer, count: int, n: int, bits: int, n_high: int, keys: Pointer
 ) -> None:
     high, low, mixed = on_stack(keys, _RUN), on_stack(keys, _RUN), on_stack(keys, _RUN)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,8 @@ from ...kernels.cpu.compiler import claim, launch
 from ...kernels.cpu.intrinsics import Pointer, advance, prefetch
 from ...kernels.cpu.numbers import inlined
 from ...kernels.cpu.threads import threads_for
-from ...store.labels import encode_labels
 from ...store.store import CSRStore
+from ..groups import Labels, count_labels, pieces
 from .shuffled import derive_key, uniform
 
 #: Rows for each entry of the guide, at least. An entry's sums then span a cache line or two.
@@ -24,6 +24,29 @@ _AHEAD = 16
 _GRAIN = 2048
 
 
+@dataclass(frozen=True, eq=False)
+class LabelWeights:
+    """The weights that draw each label equally often. They are worked out for a piece at a time."""
+
+    codes: np.ndarray
+    by_code: np.ndarray
+
+    @classmethod
+    def of(cls, labels: Labels, column: Any) -> LabelWeights:
+        codes, names = labels.column(column)
+        counts = count_labels(codes, len(names))
+        counts[-1] = 0  # a missing label is no class
+        if len(codes) and not counts.any():
+            raise ValueError(f"balance={column!r} needs labels, and all of these rows lack one")
+        return cls(codes, np.divide(1, counts, out=np.zeros(len(counts)), where=counts > 0))
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, piece: slice) -> np.ndarray:
+        return self.by_code[self.codes[piece]]
+
+
 class Weighted:
     """A draw `u` from ``[0, 1)`` picks the first row whose running sum is over ``u * total``.
 
@@ -31,13 +54,18 @@ class Weighted:
     answers for evenly spaced `u`, which leaves a few neighbouring rows, and these are prefetched.
     """
 
-    def __init__(self, weights: np.ndarray, seed: int | str) -> None:
-        self._seed, self._sums = seed, weights / weights.max(initial=0)
+    def __init__(self, weights: np.ndarray | LabelWeights, seed: int | str) -> None:
+        self._seed, self._sums = seed, np.empty(len(weights))
+        for piece in pieces(len(weights)):
+            self._sums[piece] = weights[piece]
+        self._sums /= self._sums.max(initial=0)
         np.cumsum(self._sums, out=self._sums)
         # A power of two, so that a draw's place in the guide is exact.
         size = 1 << max(len(weights) // _GUIDED_ROWS, 1).bit_length() - 1
-        marks = np.arange(size + 1) / size * self._sums[-1:].sum()
-        self._guide = np.searchsorted(self._sums, marks, side="right")
+        self._guide, total = np.empty(size + 1, np.int64), self._sums[-1:].sum()
+        for piece in pieces(size + 1):
+            marks = np.arange(piece.start, piece.stop) / size * total
+            self._guide[piece] = np.searchsorted(self._sums, marks, side="right")
 
     def __len__(self) -> int:
         return len(self._sums)
@@ -71,28 +99,12 @@ def _search(
         first, last = claim(work, count, _GRAIN)
 
 
-def sampling_weights(
-    store: CSRStore, weights: Any, balance: str | None, rows: np.ndarray | None
-) -> np.ndarray | None:
-    """One weight for each row that may be drawn, or None if neither argument was given."""
-    if weights is not None and balance is not None:
-        raise ValueError("give weights or balance, not both")
-    chosen = slice(None) if rows is None else rows
-    if balance is not None:
-        if not isinstance(balance, Hashable):
-            raise TypeError(f"balance is the name of one obs column, not {type(balance).__name__}")
-        codes = encode_labels(store._obs.column(balance))[0][chosen].astype(np.int64) + 1
-        result = 1 / np.bincount(codes)[codes]
-        result[codes == 0] = 0  # a missing label is no class
-        problem = f"balance={balance!r} needs labels, and all of these rows lack one"
-    elif weights is not None:
-        store._obs.check_order(weights, "weights")
-        result = _checked(weights, len(store))[chosen]
-        problem = "weights are all zero" + ("" if rows is None else " over `rows`")
-    else:
-        return None
+def checked_weights(store: CSRStore, weights: Any, rows: np.ndarray | None) -> np.ndarray:
+    """One weight for each row that may be drawn."""
+    store._obs.check_order(weights, "weights")
+    result = _checked(weights, len(store))[slice(None) if rows is None else rows]
     if len(result) and not result.any():
-        raise ValueError(problem)
+        raise ValueError("weights are all zero" + ("" if rows is None else " over `rows`"))
     return result
 
 
