@@ -125,7 +125,7 @@ class SparseDataModule(LightningDataModule):
         return self._held_out(2)
 
     def predict_dataloader(self) -> SparseLoader:
-        """Every row or unit, in order. Ranks share them, and ``batch["index"]`` tells which came."""
+        """Every row or unit, in order. Ranks share them, and ``batch["index"]`` tells which."""
         return self._loader(None)
 
     @cached_property

@@ -98,7 +98,7 @@ def _codes(store: CSRStore, labels: Any, name: str, across_ranks: bool) -> tuple
     if labels is None:
         return np.full(len(store), -1, np.int8), 0
     shard = store._matrix.shard if across_ranks else None
-    return group_codes(store._obs, len(store), labels, name, shard)
+    return group_codes(store._obs, len(store), labels, name, shard, narrow=True)
 
 
 def _table(

@@ -14,6 +14,7 @@ from ..errors import listing
 from ..kernels.csr import widen
 from ..store.matrix import Matrix
 from ..store.store import CSRStore
+from .groups import pieces
 from .schedule import Place
 
 VERSION = 1
@@ -74,8 +75,13 @@ def data_fingerprint(matrix: Matrix) -> str:
     It is the same for every layout, device and view of the same stored values.
     """
     n_rows, n_columns = matrix.shape
-    parts = [hashlib.sha256(np.ascontiguousarray(matrix.layout.offsets, "<i8").data)]
-    parts += [hashlib.sha256(), hashlib.sha256()]
+    parts, nnz = [hashlib.sha256(bytes(8)), hashlib.sha256(), hashlib.sha256()], 0
+    for piece in pieces(n_rows):  # of `indptr`, which a corpus doesn't keep whole
+        ends = nnz + np.cumsum(
+            matrix.layout.lengths(np.arange(piece.start, piece.stop)), dtype=np.int64
+        )
+        parts[0].update(ends.astype("<i8", copy=False).data)
+        nnz = int(ends[-1])
     for block in matrix.blocks(np.arange(0, n_rows, max(1, -(-n_rows // _SAMPLED_ROWS)))):
         columns = widen(block.csr.indices.cpu(), torch.int64).numpy()
         values = widen(block.csr.data.cpu(), torch.float64).nan_to_num(0).numpy()
