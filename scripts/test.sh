@@ -12,7 +12,7 @@ if [ "${1:-}" = --quick ]; then
     # What runs in this one process on the CPU: no CUDA check, framework, rank or worker.
     exec "$venv/bin/python" -m pytest -m "not gpu and not emulated" "${@:2}" \
         tests/store/test_{store,views,operators,reductions,packed,names}.py \
-        tests/loader/test_{samplers,plan,batches,outputs,sampling,resume,shards}.py \
+        tests/loader/test_{samplers,plan,batches,outputs,tokens,sampling,resume,shards}.py \
         tests/loader/test_{chains,extending,released_states}.py \
         tests/kernels/test_{memory,threads,tokens,unpack}.py \
         tests/folder/test_{folder,released}.py \

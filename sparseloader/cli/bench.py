@@ -9,7 +9,7 @@ import typer
 
 SUITES = (
     "loader", "features", "busy", "ops", "ranked", "files", "tiers", "training", "peers", "size",
-    "tiles",
+    "tiles", "tokens",
 )  # fmt: skip
 _DTYPES = ("float32", "float16", "bfloat16", "float64")
 

@@ -66,7 +66,7 @@ def test_an_operation_on_other_numbers_is_not_timed(name):
         features._time_operation(operation, store, 1, {"job": name})
 
 
-@pytest.mark.parametrize("name", ["weights", "csr", "ranked"])
+@pytest.mark.parametrize("name", ["weights", "csr", "ranked", "UCE tokens"])
 def test_an_epoch_of_other_numbers_is_not_timed(name):
     job, store = Job(counts().astype(np.float32), 16, CPU), sl.load(counts() * 2, device="cpu")
     with pytest.raises(RuntimeError, match=r"sparseloader .* wrong"):

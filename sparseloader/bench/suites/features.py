@@ -28,7 +28,7 @@ from ..contenders import TARGET_SUM, Job, drain, from_loader, require, sparseloa
 from ..report import Comparison
 from ..timing import race
 from ..workloads import Settings
-from . import ranked
+from . import ranked, tokens
 from .loader import OURS, compare
 from .ops import product
 
@@ -133,6 +133,7 @@ EPOCHS: dict[str, Callable[[Job, CSRStore, int, dict[str, Any]], Comparison]] = 
     "weights": _weights,
     "csr": _csr,
     "ranked": ranked.compare,
+    **{f"{name} tokens": partial(tokens.compare, name) for name in tokens.MODELS},
 }
 
 
