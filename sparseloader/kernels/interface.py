@@ -11,6 +11,7 @@ from torch import Tensor
 from .csr import Csr
 from .form import Form
 from .packed import PackedRows
+from .thinning import Thinning
 from .tokens import TokenArrays, TokenRules
 
 #: ``run(rows, out)`` writes ``out[k] = y[rows[k]]``. `rows` is int64, and a negative one counts
@@ -65,6 +66,14 @@ class Backend(Protocol):
 
     def tokens(self, matrix: Csr, form: Form, dtype: torch.dtype, real: torch.dtype) -> Tokenize:
         """Prepare to write tokens with values of `dtype`. They are compared as `real`."""
+
+    def thin(self, matrix: Csr, rows: Tensor | None, how: Thinning, out: Csr) -> Csr:
+        """What a binomial draw leaves of the counts of `rows`, or of all rows in order.
+
+        The counts are integers of up to 32 bits. `out.indptr` gives each row its length or none.
+        The result has an `indptr` of its own and the arrays of `out`, which may go on after its
+        last row. Where `rows` is None, `out` may be `matrix`. Only the portable one waits.
+        """
 
     def values(self, matrix: Csr, form: Form, dtype: torch.dtype, real: torch.dtype) -> Tensor:
         """The transformed value of every stored entry: `[nnz]` of `dtype`."""

@@ -7,6 +7,7 @@ from .moments import moments
 from .products import gram, matmul, matmul_transposed
 from .select_columns import select_columns
 from .sparse_rows import sparse_rows, take, values
+from .thin import thin
 from .tokens import tokens
 from .unpack import unpack
 
@@ -24,6 +25,7 @@ __all__ = [
     "select_columns",
     "sparse_rows",
     "take",
+    "thin",
     "tokens",
     "unpack",
     "values",

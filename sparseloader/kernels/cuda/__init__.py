@@ -3,6 +3,7 @@
 from ..portable import gram, matmul, matmul_transposed, select_columns
 from .availability import problem
 from .launchers import gather, moments, sparse_rows, take, tokens, unpack, values
+from .thin import thin
 
 gather_packed = None  # each tile of a row would have to decode all of it
 NAME = "cuda"
@@ -18,6 +19,7 @@ __all__ = [
     "select_columns",
     "sparse_rows",
     "take",
+    "thin",
     "tokens",
     "unpack",
     "values",

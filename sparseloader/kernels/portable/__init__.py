@@ -5,6 +5,7 @@ Temporaries take about 50 bytes for each entry touched, so callers pass blocks o
 
 from .blocks import gram, matmul, matmul_transposed, moments, select_columns, values
 from .rows import gather, sparse_rows, take, unpack
+from .thin import thin
 from .tokens import tokens
 
 gather_packed = None
@@ -20,6 +21,7 @@ __all__ = [
     "select_columns",
     "sparse_rows",
     "take",
+    "thin",
     "tokens",
     "unpack",
     "values",

@@ -12,6 +12,9 @@
 inline float log1pf(float x) { return __builtin_log1pf(x); }
 inline double log1p(double x) { return __builtin_log1p(x); }
 inline double rint(double x) { return __builtin_rint(x); }
+inline double sqrt(double x) { return __builtin_sqrt(x); }
+inline double floor(double x) { return __builtin_floor(x); }
+inline double __dmul_rn(double a, double b) { return a * b; }
 inline double fabs(double x) { return __builtin_fabs(x); }
 template <typename T> T min(T a, T b) { return b < a ? b : a; }
 template <typename T> T max(T a, T b) { return a < b ? b : a; }
