@@ -88,7 +88,7 @@ class Folder:
 
     def table(self, kind: str) -> Table:
         """`obs` or `var`, to be read when asked for."""
-        return Table(kind, self.tables[kind], self.tables[kind].names)
+        return Table(kind, self.tables[kind])
 
     def obsm(self, name: str) -> Any:
         """A per-row array. A large one stays on disk."""
@@ -114,9 +114,7 @@ class Folder:
         for file, checksums in self.obsm_files.values():
             rows.DiskArray(file, checksums).verify()
         for table in self.tables.values():
-            table.values.check()
-            table.categories.check()
-            table(None)
+            table.verify()
 
 
 @dataclass(frozen=True)
