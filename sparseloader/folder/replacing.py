@@ -8,6 +8,7 @@ import os
 import secrets
 import shutil
 import sys
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -39,7 +40,9 @@ def staged(out: Path, overwrite: bool, inputs: Sequence[Path]) -> Iterator[tuple
         set_aside(out).rename(out)
     _check_replaceable(out, overwrite, inputs)
     out.parent.mkdir(parents=True, exist_ok=True)
-    prefix = f".{out.name[:50]}.partial-"
+    # Parts of a corpus convert side by side, and none may take another's work for abandoned.
+    is_long, mark = len(out.name) > 50, zlib.crc32(os.fsencode(out.name))
+    prefix = f".{out.name[:41]}-{mark:08x}.partial-" if is_long else f".{out.name}.partial-"
     _remove_abandoned(out.parent, prefix)
     work = out.parent / f"{prefix}{secrets.token_hex(8)}"
     work.mkdir()
@@ -122,7 +125,7 @@ def _exchange(first: Path, second: Path) -> bool:
 
 def _remove_abandoned(parent: Path, prefix: str) -> None:
     """Remove what killed conversions left. A living one holds its lock."""
-    for work in [entry for entry in parent.iterdir() if entry.name.startswith(prefix)]:
+    for work in [parent / name for name in os.listdir(parent) if name.startswith(prefix)]:
         with contextlib.suppress(OSError, NotImplementedError):  # filelock's Timeout is an OSError
             with filelock.FileLock(work / "lock", timeout=0):
                 # Should the lock not reach its owner's machine, the owner now fails as a whole.

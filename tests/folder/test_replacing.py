@@ -149,3 +149,17 @@ def test_what_only_has_the_name_of_part_of_a_store_is_left_alone(tmp_path):
     with pytest.raises(FileExistsError, match=r"columns\.npy is a file"):
         sl.convert(NEW, out / "columns.npy" / "inner")
     assert (mine.is_dir(), np.load(out / "columns.npy").tolist()) == (True, [7])
+
+
+def test_long_names_that_start_alike_leave_each_other_s_work_alone(tmp_path, monkeypatch):
+    first, second, lock = tmp_path / ("a" * 60), tmp_path / ("a" * 61), replacing.filelock.FileLock
+
+    def before_the_first_is_locked(*arguments):
+        monkeypatch.undo()
+        work = list(tmp_path.iterdir())
+        sl.convert(NEW, second)
+        assert work[0].is_dir()
+        return lock(*arguments)
+
+    monkeypatch.setattr(replacing.filelock, "FileLock", before_the_first_is_locked)
+    assert_holds(sl.load(sl.convert(OLD, first)), OLD)
