@@ -32,7 +32,7 @@ from .transform import RUN, encode_run, prefetch_factors
 from .unpack import decode, open_row, prefetch_row
 
 #: A longer row is made in place: a scratch line for it wouldn't stay in the cache.
-_MAX_LINE_BYTES = 4 << 20
+MAX_LINE_BYTES = 4 << 20
 
 
 def gather_packed(packed: PackedRows, form: Form, dtype: torch.dtype, real: torch.dtype) -> Gather:
@@ -50,7 +50,7 @@ def gather_packed(packed: PackedRows, form: Form, dtype: torch.dtype, real: torc
         n_threads: int, rows: int, count: int, grain: int, n_streamed: int, out: int
     ) -> None:
         scratch: tuple[Argument, ...] = (dtype, torch.int64)
-        if n_columns * dtype.itemsize > _MAX_LINE_BYTES:
+        if n_columns * dtype.itemsize > MAX_LINE_BYTES:
             n_streamed = 0
         if n_streamed:
             host = packed.indptr

@@ -12,6 +12,7 @@
 // of any width then need no padding, only a few single stores at each end.
 
 #include "form.cuh"
+#include "tile.cuh"
 
 constexpr int THREADS = 256;
 constexpr int WARP = 32;
@@ -106,14 +107,5 @@ gather(const int64* __restrict__ indptr, const Index* __restrict__ indices,
   }
   __syncthreads();
 
-  const int to_boundary = (PER_VECTOR - shift) % PER_VECTOR;
-  const int head = to_boundary < width ? to_boundary : width;
-  const int n_vectors = (width - head) / PER_VECTOR;
-  const int tail = head + n_vectors * PER_VECTOR;
-  const Vector* const from = vectors + (shift != 0);
-  Vector* const to = reinterpret_cast<Vector*>(target + head);
-  if (thread < head) target[thread] = tile[thread];
-#pragma unroll 2
-  for (int v = thread; v < n_vectors; v += THREADS) to[v] = from[v];
-  if (tail + thread < width) target[tail + thread] = tile[tail + thread];
+  write_tile<THREADS>(target, vectors, shift, width);
 }

@@ -1,9 +1,5 @@
-// Packed rows into canonical CSR arrays: row k of the output is row rows[k]. The format is
-// described in kernels/packed.py.
-//
-// A warp decodes a block of 32 entries, a lane an entry: two loads and a shift for the gap, and
-// a prefix sum by shuffles for the rank. The eight warps of a thread block take eight blocks of
-// one row in each round, and pass their sums on through shared memory.
+// Packed rows into canonical CSR arrays: row k of the output is row rows[k]. packed.cuh
+// decodes them.
 //
 // Renumbered rows must also be sorted by column, which takes no comparisons. A thread block
 // looks after one tile of columns:
@@ -13,85 +9,7 @@
 // A row is about a byte an entry, so the second reading comes from the cache.
 
 #include "numbers.cuh"
-
-typedef unsigned long long uint64;
-
-constexpr int THREADS = 256;
-constexpr int WARP = 32;
-constexpr int WARPS = THREADS / WARP;
-constexpr unsigned ALL_LANES = 0xFFFFFFFFu;
-
-// The sum of `x` over this lane and those before it.
-__device__ __forceinline__ unsigned running_sum(unsigned x) {
-#pragma unroll
-  for (int step = 1; step < WARP; step *= 2) {
-    const unsigned earlier = __shfl_up_sync(ALL_LANES, x, step);
-    if (int(threadIdx.x % WARP) >= step) x += earlier;
-  }
-  return x;
-}
-
-// Prefix sums over all threads, one call after another. Calls alternate between two rows of
-// shared memory: a row is written again only after the next call's barrier, so one is enough.
-struct Scan {
-  unsigned (*sums)[WARPS];
-  int turn;
-
-  // Returns `carry` plus the `x` of all earlier threads, and adds every thread's `x` to `carry`.
-  __device__ __forceinline__ unsigned operator()(unsigned x, unsigned& carry) {
-    const int warp = threadIdx.x / WARP;
-    const unsigned in_warp = running_sum(x);
-    turn ^= 1;
-    if (threadIdx.x % WARP == WARP - 1) sums[turn][warp] = in_warp;
-    __syncthreads();
-    unsigned before = carry + in_warp - x;
-#pragma unroll
-    for (int w = 0; w < WARPS; ++w) {
-      const unsigned sum = sums[turn][w];
-      before += w < warp ? sum : 0;
-      carry += sum;
-    }
-    return before;
-  }
-};
-
-// This lane's field, of those that start at `words`. It reads only words that hold its bits.
-__device__ __forceinline__ uint64 field(const unsigned* words, unsigned width) {
-  if (!width) return 0;
-  const unsigned bit = threadIdx.x % WARP * width;
-  const uint64 both = words[bit / 32] | uint64(words[(bit + width - 1) / 32]) << 32;
-  return both >> bit % 32 & ~0ull >> (64 - width);
-}
-
-// Calls visit(entry, rank, values, value_width) for each entry of a row. All threads take part.
-template <typename Visit>
-__device__ __forceinline__ void decode(const unsigned* row, unsigned length, Scan& scan,
-                                       Visit visit) {
-  const unsigned warp = threadIdx.x / WARP;
-  const unsigned header_words = (length + 2 * WARP - 1) / (2 * WARP);
-  const unsigned* round_start = row + header_words;
-  unsigned ranks_used = 0;
-#pragma unroll 1
-  for (unsigned first = 0; first < length; first += THREADS) {
-    // Only a row's last block is short, so each block before this warp's takes a word a bit.
-    const unsigned* gaps = round_start;
-    unsigned widths = 0;
-#pragma unroll
-    for (unsigned w = 0; w < WARPS; ++w) {
-      const unsigned at = first / (2 * WARP) + w / 2;
-      const unsigned both = at < header_words ? row[at] >> w % 2 * 16 & 0xFFFFu : 0;
-      if (w == warp) gaps = round_start, widths = both;
-      if (first + (w + 1) * WARP < length) round_start += (both & 0xFFu) + (both >> 8);
-    }
-    const unsigned entry = first + threadIdx.x, gap_width = widths & 0xFFu;
-    const unsigned gap = entry < length ? unsigned(field(gaps, gap_width)) : 0;
-    const unsigned rank = scan(gap + 1, ranks_used) + gap;
-    if (entry < length) {
-      const unsigned left = length - (first + warp * WARP), count = left < WARP ? left : WARP;
-      visit(entry, rank, gaps + (count * gap_width + 31) / 32, widths >> 8);
-    }
-  }
-}
+#include "packed.cuh"
 
 // Index is the element type of `columns` and `indices`, and Word any type of the values' size.
 // With `columns` null, ranks are column numbers and the grid has a block for each row. Otherwise
