@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -16,16 +15,23 @@ from .info import report
 
 def convert(
     inputs: Annotated[
-        list[Path],
-        typer.Argument(metavar="IN...", help="Files or folders to read. Several are joined."),
+        list[str],
+        typer.Argument(metavar="IN...", help="Files, folders or URLs to read. Several are joined."),
     ],
-    out: Annotated[Path, typer.Argument(metavar="OUT", help="The store folder to write.")],
+    out: Annotated[str, typer.Argument(metavar="OUT", help="The store folder to write.")],
     overwrite: Annotated[bool, Option("--overwrite", help="Replace OUT if it is a store.")] = False,
     packed: Annotated[
         bool | None,
         Option("--packed/--plain", help="The layout. Default: plain, or a store's own."),
     ] = None,
     matrix: Annotated[str, Option(help="X, raw or layers/NAME.")] = "X",
+    where: Annotated[
+        str | None, Option(help="Rows to keep, as in \"tissue == 'lung' and n_genes > 200\".")
+    ] = None,
+    var_key: Annotated[str | None, Option(help="The var column that names the columns.")] = None,
+    duplicates: Annotated[
+        str | None, Option(help="For columns that share a name: error or sum.")
+    ] = None,
     join: Annotated[str | None, Option(help="inner or outer, if columns differ.")] = None,
     columns: Annotated[
         list[str] | None,
@@ -44,6 +50,14 @@ def convert(
         bool | None, Option("--zero-based/--one-based", help="svmlight: the index base.")
     ] = None,
     n_columns: Annotated[int | None, Option(help="svmlight: the width.")] = None,
+    storage_options: Annotated[
+        list[str] | None,
+        Option(
+            "--storage-options",
+            "--storage-option",
+            help="For URLs: NAME=VALUE, as in anon=true, or a JSON object. Repeatable.",
+        ),
+    ] = None,
     device: Annotated[
         str | None,
         Option(help="Then load the store here, and compare sampled rows with the source."),
@@ -58,18 +72,19 @@ def convert(
     from ..io.convert import compare_sampled_rows, write_store
     from ..io.describing import describe
     from ..io.load import load
-    from ..io.opening import open_source
+    from ..io.opening import as_path, open_source
     from ..store.devices import resolve_device
     from .lists import options_of
 
     target = None if device is None else resolve_device(device)
     source = inputs[0] if len(inputs) == 1 else inputs
+    folder = as_path(out)
     with spelling_flags(), _progress_bar() as progress:
         options = options_of(given, inputs)
-        write_store(source, out, options, overwrite, packed, progress)
-    print(report(describe(out.expanduser())))
+        write_store(source, folder, options, overwrite, packed, progress)
+    print(report(describe(folder)))
     if target is not None:
-        store = load(out, device=target)
+        store = load(folder, device=target)
         count = compare_sampled_rows(store, open_source(source, options))
         print(
             f"Loaded on {store.device} ({store.backend} back end): "

@@ -1,4 +1,4 @@
-"""The flags of `convert` that take a list of names, however it is typed or saved.
+"""The flags of `convert` that take lists, above all of names, however one is typed or saved.
 
 A name may hold a space or a comma, and a gene may be called ``x``. So where a list can be read in
 two ways, the names that the inputs really have decide. The inputs are opened for that only then.
@@ -6,6 +6,7 @@ two ways, the names that the inputs really have decide. The inputs are opened fo
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Callable
@@ -15,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import FormatError, listing, naming, warn
-from ..io import formats
-from ..io.opening import Options, paths_of
+from ..io.columns import column_maps
+from ..io.opening import Options, open_items
 from ..io.readers import text
 from ..io.source import ChoiceError, Source
 
@@ -30,9 +31,9 @@ _LITERAL = re.compile(r"""(?s)\s*(?:\[|c\()\s*(["'].*["']),?\s*[\])]\s*""")
 _NOT_A_NAME = re.compile(r"#[# ]|#$|```|sep=.$")
 
 
-def options_of(given: dict[str, Any], inputs: list[Path]) -> Options:
+def options_of(given: dict[str, Any], inputs: list[str]) -> Options:
     """The options that the flags stand for."""
-    flags = given | {"columns": None}
+    flags = given | {"columns": None, "storage_options": storage_options(given["storage_options"])}
     split = {
         flag: [name for item in given[flag] for name in _split(item, ",")]
         for flag in ("obsm", "feature_types")
@@ -49,15 +50,37 @@ def options_of(given: dict[str, Any], inputs: list[Path]) -> Options:
 
     @cache
     def known() -> set[str]:
-        return {name for source in _opened(inputs, options) for name in source.var.frame.index}
+        sources = {id(source.var): source for source in _opened(inputs, options)}.values()
+        keyed = (column_maps([source], options)[0] for source in sources)
+        return {name for var in keyed for name in var.index}
 
     lists = (column_names(item, lambda name: name in known()) for item in given["columns"])
     return replace(options, columns=[name for names in lists for name in names])
 
 
-def _opened(inputs: list[Path], options: Options) -> list[Source]:
-    found = [formats.identify(path) for path in paths_of(inputs)]
-    return formats.read_files(found, options.request(), options.for_readers)
+def _opened(inputs: list[str], options: Options) -> list[Source]:
+    return [part.source for item in open_items(inputs, options) for part in item.parts]
+
+
+def storage_options(items: list[str] | None) -> dict[str, Any] | None:
+    """From JSON objects and NAME=VALUE. A value is text, unless it is true, false, null or starts
+    with a bracket. No message repeats an item, since it may hold a password."""
+    options: dict[str, Any] = {}
+    for number, item in enumerate(items or (), 1):
+        try:
+            if item.lstrip().startswith("{"):
+                options |= json.loads(item)
+                continue
+            name, value = item.split("=", 1)
+            is_word = value.lower() in ("true", "false", "null")
+            is_json = is_word or value.startswith(("{", "["))
+            options[name] = json.loads(value.lower() if is_word else value) if is_json else value
+        except ValueError:
+            raise ValueError(
+                f"--storage-options: number {number} of them is neither NAME=VALUE nor a JSON "
+                "object such as '{\"anon\": true}'."
+            ) from None
+    return options or None
 
 
 def column_names(given: str, is_known: IsKnown) -> list[str]:

@@ -10,26 +10,26 @@ import numpy as np
 import pandas as pd
 
 from ..errors import FormatError, argument, listing, warn
-from ..store.annotations import Table
+from ..store.annotations import Table, take_with_gaps
 from ..store.indexing import resolve_columns
 from ..store.names import are_names, as_text, is_placeholder, poor_match
-from .source import Source, require_columns, with_columns
+from .source import Source, require_columns
 
 #: Where `var` keeps an index that gave way to one of its columns.
 OLD_INDEX = "index_before"
 
 
-def selected(source: Source, columns: Any, missing: str) -> Source:
-    """The source with the columns that a user gave by name, number or mask."""
+def chosen(source: Source, columns: Any, missing: str) -> tuple[np.ndarray, Table]:
+    """The columns that a user gave by name, number or mask: their numbers or -1, and `var`."""
     require_columns(source)
     var, wanted = source.var.frame, given_names(columns)
     if wanted and not var.index.isin(wanted).any() and not _names_columns(var.index):
         best = max(_naming_columns(var).values(), key=lambda n: n.isin(wanted).sum(), default=None)
         if best is not None and best.isin(wanted).any():
-            source = _renamed(source, best)
+            source = renamed(source, best)
     names = source.var.frame.index
     try:
-        chosen = resolve_columns(columns, names, missing)
+        numbers, found = resolve_columns(columns, names, missing)
     except KeyError:
         absent = [name for name in wanted if name not in names]
         raise KeyError(
@@ -38,7 +38,7 @@ def selected(source: Source, columns: Any, missing: str) -> Source:
         ) from None
     except (IndexError, ValueError) as error:
         raise type(error)(f"{source.name}: {error}") from None
-    return with_columns(source, *chosen)
+    return numbers, Table("var", take_with_gaps(source.var.frame, numbers, found))
 
 
 def given_names(columns: Any) -> list[Any]:
@@ -66,16 +66,25 @@ def named_alike(sources: Sequence[Source]) -> Sequence[Source]:
         names = _stand_in_names(sources)
     if names is None or (_all_equal(names) and _all_equal([var.index for var in frames])):
         return sources
-    return [_renamed(source, own) for source, own in zip(sources, names, strict=True)]
+    return [renamed(source, own) for source, own in zip(sources, names, strict=True)]
 
 
-def aligned(sources: Sequence[Source], join: str | None) -> Sequence[Source]:
-    """The sources with the same columns in the same order."""
-    if _all_equal([source.var.frame.index for source in sources]):
-        return sources
+def comparable(sources: Sequence[Source]) -> Sequence[Source]:
+    """The sources, to be matched by ``var.index`` whatever their other columns of `var` say."""
+    plain = [_with_plain_index(source) for source in sources]
+    return list(map(renamed, plain, _same_type([source.var.frame.index for source in plain])))
+
+
+def common_columns(
+    sources: Sequence[Source], join: str | None
+) -> tuple[pd.Index, list[np.ndarray | None]]:
+    """The names of the joined columns, and where each source has them; None if in place."""
+    indexes = [source.var.frame.index for source in sources]
+    if _all_equal(indexes):
+        return indexes[0], [None] * len(sources)
     require_columns(*sources)
     names = _common_names(sources, join)
-    return [with_columns(source, _places(source, names), names) for source in sources]
+    return names, [_places(source, names) for source in sources]
 
 
 def _with_plain_index(source: Source) -> Source:
@@ -110,7 +119,8 @@ def _objects(column: pd.Series) -> np.ndarray:
     return np.where(column.isna(), np.nan, column.to_numpy(object))
 
 
-def _renamed(source: Source, names: pd.Index) -> Source:
+def renamed(source: Source, names: pd.Index) -> Source:
+    """The source with `names` for ``var.index``. Names that it had are kept in a column."""
     var = source.var.frame
     if names is var.index:
         return source

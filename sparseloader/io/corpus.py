@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ..errors import FormatError, listing, warn
 from ..folder.locations import Location, entries
-from ..folder.manifest import names_the_format
+from ..folder.manifest import names_the_format, read_manifest
 from ..folder.reading import Folder
 
 #: The names that `folder/replacing.py` gives to a store being built, and to one being replaced.
@@ -74,6 +74,24 @@ def open_parts(corpus: Location) -> dict[str, Folder]:
         )
     _warn_of_files(corpus, [name for name, is_folder in members.items() if not is_folder], names)
     return dict(zip(names, folders, strict=True))
+
+
+def warn_of_other_stores(folder: Path, matrix: str, sides: Container[int]) -> None:
+    """For a folder that is read as `matrix`: warn of stores in it that weren't made from that."""
+
+    def is_its_copy(store: Path) -> bool:
+        try:
+            return read_manifest(store)["shape"][0] in sides
+        except FormatError:
+            return False
+
+    stores = [folder / name for name in entries(folder) if not name.startswith(".")]
+    if others := [s.name for s in stores if _is_or_was_a_store(s) and not is_its_copy(s)]:
+        warn(
+            f"{folder} is read as a 10x folder, since it has {matrix} and its lists of names, and "
+            f"the stores in it are left out: {listing(others)}. To read those as a corpus, move "
+            f"{matrix} to another folder."
+        )
 
 
 def _is_or_was_a_store(folder: Location) -> bool:

@@ -9,15 +9,19 @@ import shutil
 import tempfile
 import weakref
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
 from ..errors import FormatError, argument, listing, naming
 from ..folder import replacing
+from ..folder.locations import Location, entries
 from ..folder.manifest import MANIFEST, names_the_format
+from ..folder.urls import Url
 from ..kernels.csr import Csr
+from ..store.annotations import Table
+from . import corpus
 from .readers import (
     Option,
     Probe,
@@ -29,6 +33,7 @@ from .readers import (
     store_folder,
     svmlight,
     tenx,
+    tenx_folder,
     text,
     zarr_tree,
 )
@@ -44,7 +49,22 @@ def _is_store(probe: Probe) -> bool:
     )
 
 
+def _is_corpus(probe: Probe) -> bool:
+    """A corpus may have a `manifest.json` of the user's, or a stray Matrix Market file. A whole
+    10x folder stays one, since people convert it into a subfolder of its own."""
+    if probe.container != "folder" or "indptr.npy" in probe.members or names_the_format(probe.path):
+        return False
+    if not corpus.holds_parts(probe.path, entries(probe.path)):
+        return False
+    matrices = tenx_folder.named_matrices(probe.path)
+    if matrices:
+        sides = {side for matrix in matrices for side in matrix_market.header_of(matrix).shape}
+        corpus.warn_of_other_stores(probe.path, matrices[0].name, sides)
+    return not matrices
+
+
 STORE = Reader("store folder", _is_store, store_folder.read, store_folder.parts, has_obsm=True)
+CORPUS = Reader("corpus", _is_corpus, None, has_obsm=True)
 #: The first that recognises a path reads it.
 READERS = [
     tenx.HDF5,
@@ -52,6 +72,7 @@ READERS = [
     anndata_files.H5MU,
     anndata_files.ZARR,
     anndata_files.MUDATA_ZARR,
+    CORPUS,
     tenx.FOLDER,
     STORE,
     npz.READER,
@@ -64,8 +85,10 @@ def reader_options() -> dict[str, Option]:
     return {option.name: option for reader in READERS for option in reader.options}
 
 
-def identify(path: Path, scratch: Path | None = None) -> tuple[Reader, Path]:
+def identify(path: Location, scratch: Path | None = None) -> tuple[Reader, Location]:
     """The reader of a file or folder, and the path to hand to it."""
+    if isinstance(path, Url):
+        return _reader_at(path), path
     with blaming(path, "zipfile"):
         probe = _probe(path, scratch)
         for reader in READERS:
@@ -76,17 +99,43 @@ def identify(path: Path, scratch: Path | None = None) -> tuple[Reader, Path]:
     raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
 
 
+def _reader_at(url: Url) -> Reader:
+    if names_the_format(url):  # first, since a web server may not list a folder
+        return STORE
+    try:
+        members = entries(url)
+    except NotADirectoryError:
+        found = "it is a file"
+    else:
+        if "indptr.npy" in members:
+            return STORE
+        if corpus.holds_parts(url, members):
+            return CORPUS
+        if not members:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(url))
+        found = f"it holds {listing(members)}"
+    raise FormatError(
+        f"only a store folder or a corpus is read at a URL, and {found}. Download it first.",
+        source=url,
+    )
+
+
 def read_files(
-    found: Sequence[tuple[Reader, Path]], request: Request, options: Mapping[str, Any]
+    found: Sequence[tuple[Reader, Location]],
+    request: Request,
+    options: Mapping[str, Any],
+    share: Callable[[Table], Table] = lambda var: var,
 ) -> list[Source]:
-    """A source for each path that `identify` found."""
+    """A source for each path that `identify` found. `share` may swap its `var` for an equal one."""
     check_request(found, request, options)
     sources: dict[int, Source] = {}
     for at, (reader, path) in enumerate(found):
         own = {o.name: options[o.name] for o in reader.options if o.name in options}
         if reader.read_all is None:
+            assert reader.read is not None
             with naming(path):
-                sources[at] = reader.read(path, request, **own)
+                source = reader.read(path, request, **own)
+            sources[at] = replace(source, var=share(source.var))
         elif at not in sources:
             paths = {at: path for at, (other, path) in enumerate(found) if other is reader}
             sources.update(
@@ -96,7 +145,7 @@ def read_files(
 
 
 def check_request(
-    found: Sequence[tuple[Reader, Path]], request: Request, options: Mapping[str, Any]
+    found: Sequence[tuple[Reader, Location]], request: Request, options: Mapping[str, Any]
 ) -> None:
     """Refuse an argument that would be ignored."""
     taken = {option.name for reader, _ in found for option in reader.options}

@@ -1,4 +1,4 @@
-"""Many sources as one: their columns aligned, and their annotations matched by name."""
+"""Many sources as one: their annotations matched by name."""
 
 from __future__ import annotations
 
@@ -15,36 +15,12 @@ from ..store.corpus import join_arrays
 from ..store.names import are_names, reordering
 from ..store.pieces import Names, PieceReader
 from ..store.stacking import Stacked
-from ..store.uniting import merged_var
-from .aligning import aligned, named_alike
 from .readers.obsm import check_exact
 from .source import Source
 
 SOURCE_COLUMN = "source_file"
 #: What an earlier join's `SOURCE_COLUMN` is called until it has a name that no column has.
 _EARLIER = f"\0{SOURCE_COLUMN}"
-
-
-def joined(
-    sources: Sequence[Source], join: str | None, obsm_is_chosen: bool, streams_obs: bool = False
-) -> Source:
-    """The rows of all `sources`, in order. For `streams_obs`, see `Request`."""
-    originals = named_alike(sources)
-    sources = aligned(originals, join)
-    stored = [source.stored for source in sources if source.stored is not None]
-    var = merged_var([source.var.frame for source in originals], sources[0].var.frame.index)
-    obs = joined_obs(sources)
-    return Source(
-        name=sources[0].name
-        if len(sources) == 1
-        else f"{sources[0].name} and {len(sources) - 1:,} more",
-        shape=(sum(source.shape[0] for source in sources), sources[0].shape[1]),
-        blocks=lambda: chain.from_iterable(source.blocks() for source in sources),
-        stored=sum(stored) if len(stored) == len(sources) else None,
-        obs=obs if streams_obs else Table("obs", obs.peek()),
-        var=Table("var", var),
-        obsm={name: np.asarray(a) for name, a in stacked_obsm(sources, obsm_is_chosen).items()},
-    )
 
 
 def joined_obs(sources: Sequence[Source]) -> Table:

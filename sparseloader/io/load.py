@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-import torch
+import numpy as np
 
-from ..errors import CapacityError, naming
-from ..folder.reading import Folder
-from ..folder.rows import OnDisk
+from ..errors import naming
+from ..folder.urls import Url
 from ..store.devices import DeviceLike, resolve_device
-from ..store.layouts.interface import Layout
-from ..store.layouts.packing import pack
-from ..store.layouts.plain import stream_plain
 from ..store.matrix import Matrix
 from ..store.store import CSRStore
 from ..store.views.steps import Chain
-from . import fitting
-from .opening import Options, as_folder, is_packed, open_source
-from .readers.store_folder import as_source, load_tier
+from ..store.where import rows_where
+from . import placing
+from .columns import column_maps
+from .inputs import rows_of
+from .opening import Options, as_folder, locations_of, open_inputs
 from .source import Source, choose_obsm
 
 
@@ -28,6 +27,9 @@ def load(
     *,
     device: DeviceLike = None,
     matrix: str = "X",
+    where: str | None = None,
+    var_key: str | None = None,
+    duplicates: str | None = None,
     join: str | None = None,
     columns: Any = None,
     missing: str = "error",
@@ -43,23 +45,33 @@ def load(
     packed: bool | None = None,
     mmap: bool = False,
     shard: bool | tuple[int, int] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> CSRStore:
     """Read a matrix and its annotations into a store, in the narrowest types that are exact.
 
     Parameters
     ----------
     source
-        A file, a store folder, a list of those or of stores, an AnnData, a scipy or cupyx sparse
-        matrix, a numpy array, a 2-D torch tensor of any layout, or a store. It is never modified.
-        A file's format is told from its content. A shard stays a shard, and a store on disk stays
-        there if only its annotations are to change. Otherwise the matrix is copied.
+        A file, a store folder, a corpus (a folder of store folders), a list of those or of stores,
+        an AnnData, a scipy or cupyx sparse matrix, a numpy array, a 2-D torch tensor of any
+        layout, or a store. A store folder or a corpus may be at an fsspec URL. The source is never
+        modified, and a file's format is told from its content. A shard stays a shard, and a store
+        on disk stays there if only its annotations are to change. Otherwise the matrix is copied.
     device
         By default the current CUDA device if there is one, else the CPU.
     matrix
         ``"X"``, ``"raw"`` (with its own `var`) or ``"layers/NAME"``, the same for every file.
+    where
+        Keep only the rows of `obs` that `pandas.DataFrame.query` picks with this text.
+    var_key
+        Name the columns by this column of `var`, before `join` and `columns` act. A column that
+        has no name there keeps the one it had.
+    duplicates
+        ``"sum"`` adds up columns that share a name, and ``"error"`` refuses them. By default they
+        are refused with `var_key`, and kept without it.
     join
-        ``"inner"`` or ``"outer"``, for files whose columns differ. By default the same names in
-        any order are aligned, and anything else is refused.
+        ``"inner"`` or ``"outer"``, for files or parts whose columns differ. By default the same
+        names in any order are aligned, and anything else is refused.
     columns
         Keep these columns, in this order, while reading: names, numbers or a mask.
     missing
@@ -82,10 +94,13 @@ def load(
         Keep the rows bit-packed. By default a store or its folder keeps its own layout, and any
         other source is plain.
     mmap
-        Leave the rows of a store folder on disk.
+        Leave the rows on disk: those of a store folder, a corpus or a list of them. Nothing is
+        copied, whichever rows and columns are chosen.
     shard
-        Load only one rank's share of a store folder: True under `torch.distributed`, or
-        ``(rank, world_size)``.
+        Load only one rank's share of such rows: True under `torch.distributed`, or
+        ``(rank, world_size)``. With `where`, it is the chosen rows that are shared out.
+    storage_options
+        For a URL, the arguments of its fsspec file system, such as ``{"anon": True}``.
 
     Raises
     ------
@@ -101,87 +116,101 @@ def load(
     >>> store[:], store.data.dtype
     (tensor([[3., 0.],
             [0., 2.]]), torch.uint8)
+    >>> sl.load(store, device="cpu", where="label == 'b'")[:]
+    tensor([[0., 2.]])
     """
     given = dict(locals())  # so that the signature is the only list of the readers' options here
     for name in ("source", "device", "packed", "mmap", "shard"):
         del given[name]
     options = Options.of(given)
-    is_sharded = shard is not None and shard is not False
-    if not is_sharded and _stays_on_disk(source, options, device, packed, bool(mmap)):
-        return _annotated(source, options)
-    folder = as_folder(source, options)
-    if mmap or is_sharded:
-        return _load_tier(folder, options, device, bool(mmap), shard, packed)
-    target = resolve_device(device)
-    packed = is_packed(source, folder) if packed is None else bool(packed)
-    if folder is not None and columns is None and packed == (folder.layout == "packed"):
-        opened = options.annotate(as_source(folder, options.request().obsm))
-        value_type = folder.value_type
-    else:
-        opened, value_type, folder = open_source(source, options), torch.uint8, None
-    try:
-        layout = _build(opened, packed, target) if folder is None else folder.load(target)
-    except CapacityError as error:  # its own advice knows less
-        error.advice = fitting.advice(opened.shape, opened.stored, value_type, target, packed)
-        raise
+    mmap, packed = bool(mmap), None if packed is None else bool(packed)
+    if shard is not None and shard is not False:
+        if columns is not None and not (mmap or packed) and as_folder(source, options):
+            # A plain store that remembers the selection, for apply_to(), as in the first release.
+            own = _from_folders(source, replace(options, columns=None), device, packed, mmap, shard)
+            return own.select_columns(columns, missing=missing)
+        return _from_folders(source, options, device, packed, mmap, shard)
+    if _stays_on_disk(source, options, device, packed, mmap):
+        return _view(source, options)
+    if mmap:
+        return _from_folders(source, options, device, packed, mmap, None)
+    return _copy(source, options, device, packed)
+
+
+def _copy(source: Any, options: Options, device: DeviceLike, packed: bool | None) -> CSRStore:
+    target, is_list = resolve_device(device), isinstance(source, list | tuple)
+    inputs = open_inputs(source, options)
+    whole = inputs.whole
+    if is_list or isinstance(source, CSRStore):  # the copy doesn't need their folders to stay
+        _ = whole.obs.frame, whole.var.frame
+    if is_list or options.where is not None or _urls(source, options):
+        whole = replace(whole, obsm={name: np.asarray(a) for name, a in whole.obsm.items()})
+    layout = placing.in_memory(inputs, target, bool(packed) if is_list else packed)
     if not isinstance(source, CSRStore):
-        return CSRStore(Matrix(layout), opened.obs, opened.var, opened.obsm)
-    copy = Matrix(layout, shard=source._matrix.shard)
-    is_cut = source._chain.is_cut or not source._matrix.form.is_identity  # as by materialize()
-    return CSRStore(copy, opened.obs, opened.var, opened.obsm, Chain(is_cut=is_cut))
+        return CSRStore(Matrix(layout, parts=inputs.corpus), whole.obs, whole.var, whole.obsm)
+    old, rows = source._matrix, inputs.parts[0].rows
+    shard = old.shard if old.shard is None or rows is None else old.shard.take(rows)
+    is_cut = source._chain.is_cut or not old.form.is_identity  # as by materialize()
+    copy = Matrix(layout, shard=shard, parts=old.parts)
+    return CSRStore(copy, whole.obs, whole.var, whole.obsm, Chain(is_cut=is_cut))
+
+
+def _from_folders(
+    source: Any, options: Options, device: DeviceLike, packed: bool | None, mmap: bool, shard: Any
+) -> CSRStore:
+    """`load` with `mmap`, a `shard` or both."""
+    if mmap and (urls := _urls(source, options)):
+        raise ValueError(
+            f"mmap=True reads from a disk, and {urls[0]} is a URL. Load it into memory, whole or "
+            "as a shard, or copy it to a disk first."
+        )
+    target, inputs, share = (
+        resolve_device(device),
+        open_inputs(source, options, for_tier=True),
+        None,
+    )
+    if shard is not None:
+        inputs, share = placing.shared_out(inputs, shard)
+    layout = (placing.on_disk if mmap else placing.in_memory)(inputs, target, packed)
+    matrix, whole = Matrix(layout, shard=share, parts=inputs.corpus), inputs.whole
+    return CSRStore(matrix, whole.obs, whole.var, whole.obsm)
+
+
+def _urls(source: Any, options: Options) -> list[Url]:
+    return [url for url in locations_of(source, options.storage_options) if isinstance(url, Url)]
 
 
 def _stays_on_disk(
     source: Any, options: Options, device: DeviceLike, packed: bool | None, mmap: bool
 ) -> bool:
-    """Whether `source` is a store on disk, of which only the annotations are to change."""
-    if not isinstance(source, CSRStore) or not isinstance(source._matrix.layout, OnDisk):
+    """Whether `source` is a store on disk that is to stay there: on request, or since only its
+    annotations are to change."""
+    if not isinstance(source, CSRStore) or not source._matrix.layout.on_disk:
         return False
     layout = source._matrix.layout
+    annotations = (options.obs, options.var, options.obsm)
+    choices = (options.where, options.columns, options.var_key, options.duplicates)
+    only_annotates = any(a is not None for a in annotations) and all(c is None for c in choices)
     return (
-        (mmap or any(given is not None for given in (options.obs, options.var, options.obsm)))
-        and (options.matrix == "X" and options.columns is None and not options.for_readers)
-        and (packed is None or bool(packed) == layout.is_packed)
+        (mmap or only_annotates)
+        and (options.matrix == "X" and not options.for_readers and not options.storage_options)
+        and (packed is None or all(leaf.is_packed == packed for leaf in layout.leaves))
         and (device is None or resolve_device(device) == layout.loader_device)
     )
 
 
-def _annotated(store: CSRStore, options: Options) -> CSRStore:
+def _view(store: CSRStore, options: Options) -> CSRStore:
     with naming("the CSRStore"):
         obsm = choose_obsm(options.request().obsm, store._obsm)
     tables = store._obs.copy(), store._var.copy()
     new = options.annotate(Source("the CSRStore", store.shape, lambda: iter(()), 0, *tables, obsm))
-    return store._with(store._matrix, obs=new.obs, var=new.var, obsm=new.obsm)
-
-
-def _build(source: Source, packed: bool, device: torch.device) -> Layout:
-    if packed:
-        return pack(source.blocks, source.shape[1], device)
-    return stream_plain(source.blocks, source.shape, source.stored, device)
-
-
-def _load_tier(
-    folder: Folder | None,
-    options: Options,
-    device: DeviceLike,
-    mmap: bool,
-    shard: Any,
-    packed: bool | None,
-) -> CSRStore:
-    if folder is None:
-        raise ValueError(
-            "mmap= and shard= read one store folder. Make one first with `sparseloader convert` "
-            "or sparseloader.convert(source, folder)."
-        )
-    if mmap and options.columns is not None:
-        raise ValueError(
-            "columns= would copy the rows into memory, and mmap=True leaves them on disk. Choose "
-            "them when converting, with `sparseloader convert --columns`, or call select_columns()."
-        )
-    whole = options.annotate(as_source(folder, options.request().obsm))
-    store = load_tier(folder, whole, device, mmap, shard, packed)
-    return (
-        store
-        if options.columns is None
-        else store.select_columns(options.columns, missing=options.missing)
-    )
+    matrix, obs, obsm, chain = store._matrix, new.obs, dict(new.obsm), store._chain
+    var, (columns,) = column_maps([new], options, are_joined=False)
+    if columns is not None:  # its earlier steps were for other columns
+        is_cut = chain.is_cut or not matrix.form.is_identity
+        matrix, chain = matrix.map_columns(columns), Chain(is_cut=is_cut)
+    if options.where is not None:
+        rows = rows_where(obs, options.where)
+        matrix, obs = matrix.choose_rows(rows), obs.take(rows)
+        obsm = {name: rows_of(array, rows) for name, array in obsm.items()}
+    return store._with(matrix, obs=obs, var=var, obsm=obsm, chain=chain)

@@ -1,38 +1,43 @@
-"""From the arguments of `load` and `convert` to one `Source`. Arguments are checked here."""
+"""From the arguments of `load` and `convert` to their `Inputs`. Arguments are checked here."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from ..errors import listing
+from ..errors import argument, listing
+from ..folder.locations import Location, is_url, locate
 from ..folder.reading import Folder
-from ..store.layouts.packed import Packed
+from ..folder.urls import Url
+from ..store.annotations import Table
 from ..store.names import are_names
+from ..store.stacking import concat_obs
 from ..store.store import CSRStore
+from ..store.where import rows_where
 from . import formats
-from .aligning import given_names, selected
-from .joining import joined
-from .readers import Reader, checked_names, memory
+from .columns import ColumnChoice, SharedVars, column_maps
+from .corpus import open_parts
+from .inputs import Input, Inputs
+from .joining import joined_obs, stacked_obsm
+from .readers import Reader, checked_names, memory, store_folder
 from .source import Request, Source, require_rows
 
 
 @dataclass(frozen=True, eq=False)
-class Options:
+class Options(ColumnChoice):
     """The arguments that `load` and `convert` share, as given. `load` describes them."""
 
     matrix: str = "X"
-    join: str | None = None
-    columns: Any = None
-    missing: str = "error"
+    where: str | None = None
     obs: Any = None
-    var: Any = None
     obsm: Any = None
+    #: It may hold a password.
+    storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
     #: The readers' own options that were given, checked.
     for_readers: Mapping[str, Any] = field(default_factory=dict)
 
@@ -55,104 +60,213 @@ class Options:
             raise ValueError(f"join must be 'inner', 'outer' or None, not {self.join!r}")
         if self.missing not in ("error", "zero"):
             raise ValueError(f"missing must be 'error' or 'zero', not {self.missing!r}")
+        if self.duplicates not in (None, "error", "sum"):
+            raise ValueError(f"duplicates must be 'error' or 'sum', not {self.duplicates!r}")
+        if not isinstance(self.var_key, Hashable):
+            raise TypeError(
+                f"var_key must be the name of a column of var, not {type(self.var_key).__name__}"
+            )
+        if not isinstance(self.where, str | None):
+            raise TypeError(
+                "where must be text such as \"tissue == 'lung'\", not "
+                f"{type(self.where).__name__}. For a mask or row numbers, use store.take(rows) or "
+                "a loader's rows=."
+            )
 
     def request(self, scratch: Path | None = None) -> Request:
         by_name = self.obsm is not None and not isinstance(self.obsm, Mapping)
-        return Request(self.matrix, checked_names("obsm", self.obsm) if by_name else None, scratch)
+        obsm = checked_names("obsm", self.obsm) if by_name else None
+        # Only `convert` has a scratch folder, and it writes `obs` before it returns.
+        return Request(self.matrix, obsm, scratch, streams_obs=scratch is not None)
 
     def annotate(self, source: Source) -> Source:
-        """The source with the annotations that were given in place of its own."""
-        n_rows, n_columns = source.shape
+        """The source with the rows' annotations that were given in place of its own."""
+        n_rows = source.shape[0]
         obs = source.obs if self.obs is None else source.obs.replaced_by(self.obs, n_rows)
-        var = source.var if self.var is None else source.var.replaced_by(self.var, n_columns)
         given = self.obsm if isinstance(self.obsm, Mapping) else {}
         obsm = {**source.obsm, **memory.per_row_arrays(given, n_rows)}
         for name, array in given.items():
             if isinstance(array, pd.DataFrame | pd.Series):
-                named = obs if self.obs is not None and are_names(obs.frame.index) else source.obs
+                named = obs if self.obs is not None and are_names(obs.index) else source.obs
                 named.check_order(array, f"obsm[{name!r}]")
-        return replace(source, obs=obs, var=var, obsm=obsm)
+        return replace(source, obs=obs, obsm=obsm)
 
 
 def is_path(source: Any) -> bool:
-    return isinstance(source, str | os.PathLike)
+    return isinstance(source, str | os.PathLike | Url)
+
+
+def as_location(path: Any, storage_options: Mapping[str, Any] | None = None) -> Location:
+    if not is_path(path):
+        raise TypeError(f"a path must be a string or a Path, not {type(path).__name__}")
+    if not isinstance(path, Url) and not os.fspath(path):
+        raise ValueError("the path is empty")
+    return locate(path, storage_options if is_url(path) else None)
 
 
 def as_path(path: Any) -> Path:
-    if not is_path(path):
-        raise TypeError(f"a path must be a string or a Path, not {type(path).__name__}")
-    if not os.fspath(path):
-        raise ValueError("the path is empty")
-    return Path(os.fsdecode(path)).expanduser()
+    """The place of an output, or of any other file that must be on a disk."""
+    location = as_location(path)
+    if isinstance(location, Url):
+        raise ValueError(
+            f"{location} is a URL, and a store folder is written to a disk. Convert to a local "
+            "folder, and upload that."
+        )
+    return location
 
 
-def paths_of(source: Any) -> list[Path]:
-    """The files and folders that a source names."""
-    if not isinstance(source, list | tuple):
-        return [as_path(source)] if is_path(source) else []
-    if not source:
+def locations_of(source: Any, storage_options: Mapping[str, Any] | None = None) -> list[Location]:
+    """The files, folders and URLs that a source names."""
+    items = source if isinstance(source, list | tuple) else [source]
+    if not items:
         raise ValueError("the list of files is empty")
-    for item in source:
-        if not is_path(item) and not isinstance(item, CSRStore):
+    for item in items:
+        if items is source and not is_path(item) and not isinstance(item, CSRStore):
             raise TypeError(
                 f"a list must hold paths or stores, not {type(item).__name__} objects. "
                 "For nested lists of numbers, use numpy.array()."
             )
-    return [as_path(item) for item in source if is_path(item)]
+    if storage_options and not any(map(is_url, items)):
+        raise ValueError(f"{argument('storage_options')} is for URLs, and the source is not one")
+    return [as_location(item, storage_options) for item in items if is_path(item)]
+
+
+def paths_of(source: Any) -> list[Path]:
+    """Those of `locations_of` that are on a disk."""
+    return [path for path in locations_of(source) if isinstance(path, Path)]
 
 
 def as_folder(source: Any, options: Options) -> Folder | None:
     """The source opened as a store folder, if it is one."""
-    if not is_path(source) or as_path(source).is_file():
+    if not is_path(source):
         return None
-    reader, path = formats.identify(as_path(source))
-    if reader is not formats.STORE:
+    (path,) = locations_of(source, options.storage_options)
+    if isinstance(path, Path) and path.is_file():
         return None
-    formats.check_request([(reader, path)], options.request(), options.for_readers)
-    return Folder.open(path)
+    reader, path = formats.identify(path)
+    return Folder.open(path) if reader is formats.STORE else None
 
 
 def is_packed(source: Any, folder: Folder | None) -> bool:
-    if isinstance(source, CSRStore):
-        return isinstance(source._matrix.layout, Packed)
-    return folder is not None and folder.layout == "packed"
+    return _is_packed(source) or (folder is not None and folder.layout == "packed")
 
 
 def open_source(source: Any, options: Options, scratch: Path | None = None) -> Source:
-    request, columns = options.request(scratch), options.columns
-    found = [formats.identify(path, scratch) for path in paths_of(source)]
-    if not found:
-        formats.refuse_options([*options.for_readers], f"the {type(source).__name__}")
-    if isinstance(source, list | tuple):
-        sources = _open_list(source, found, request, options)
-        require_rows(*sources)
-        if options.join is None and options.var is None and given_names(columns):
-            # The names say how to align the files, whatever other columns they have.
-            sources, columns = [selected(s, columns, options.missing) for s in sources], None
-        opened = joined(sources, options.join, request.obsm is not None)
-    elif found:
-        opened = formats.read_files(found, request, options.for_readers)[0]
-    else:
-        opened = memory.read(source, request)
-    require_rows(opened)
-    opened = options.annotate(opened)
-    return opened if columns is None else selected(opened, columns, options.missing)
+    return open_inputs(source, options, scratch).as_source()
 
 
-def _open_list(
-    items: Sequence[Any], found: list[tuple[Reader, Path]], request: Request, options: Options
-) -> list[Source]:
-    """A source for each store, and for each path that `formats.identify` found."""
-    stores = {
-        at: replace(memory.read(item, request), name=f"store {at}")
-        for at, item in enumerate(items)
-        if not is_path(item)
+def open_inputs(
+    source: Any, options: Options, scratch: Path | None = None, *, for_tier: bool = False
+) -> Inputs:
+    """What `options` choose of `source`. With `for_tier`, it must be made of store folders."""
+    is_list = isinstance(source, list | tuple)
+    items = open_items(source, options, scratch, for_tier)
+    if not for_tier:
+        require_rows(*(part.source for item in items for part in item.parts))
+    inputs = _listed(items, options) if is_list else items[0]
+    sources = [part.source for part in inputs.parts]
+    var, maps = column_maps(sources, options, is_list or bool(inputs.corpus))
+    whole = replace(inputs.whole, shape=(inputs.whole.shape[0], var.length), var=var)
+    parts = [replace(part, columns=own) for part, own in zip(inputs.parts, maps, strict=True)]
+    inputs = replace(inputs, whole=options.annotate(whole), parts=parts)
+    if options.where is None:
+        return inputs
+    return inputs.take(rows_where(inputs.whole.obs, options.where))
+
+
+def open_items(
+    source: Any, options: Options, scratch: Path | None = None, for_tier: bool = False
+) -> list[Inputs]:
+    """Each item of a list, or the one source, as it is stored."""
+    request, is_list = options.request(scratch), isinstance(source, list | tuple)
+    items, locations = (
+        source if is_list else [source],
+        locations_of(source, options.storage_options),
+    )
+    if for_tier:  # before a file is looked at, which can take long
+        is_file = (isinstance(path, Path) and path.is_file() for path in locations)
+        _require_folders(len(locations) == len(items) and not any(is_file))
+    places = [at for at, item in enumerate(items) if is_path(item)]
+    found = {
+        at: formats.identify(path, scratch) for at, path in zip(places, locations, strict=True)
     }
-    if request.obsm is None:
-        kept = [name for store in stores.values() for name in store.obsm]
-        kept += [n for r, path in found if r is formats.STORE for n in r.parts(path)[0].obsm]
-        request = replace(request, shared_obsm=tuple(dict.fromkeys(kept)))
-    files = iter(formats.read_files(found, request, options.for_readers) if found else ())
-    sources = [stores[at] if at in stores else next(files) for at in range(len(items))]
+    if found:
+        formats.check_request([*found.values()], request, options.for_readers)
+    else:
+        formats.refuse_options([*options.for_readers], f"the {type(source).__name__}")
+    files = {at: f for at, f in found.items() if f[0] not in (formats.STORE, formats.CORPUS)}
+    _require_folders(not (for_tier and files))
+
+    opened = _folders({at: f for at, f in found.items() if at not in files}, options)
+    for at, item in enumerate(items):
+        if at not in found:
+            own = memory.read(item, request)
+            own = replace(own, name=f"store {at}") if is_list else own
+            opened[at] = Inputs(own, [Input(own)], _is_packed(item))
+    if files:
+        if request.obsm is None:
+            kept = (name for at in sorted(opened) for name in opened[at].whole.obsm)
+            request = replace(request, shared_obsm=tuple(dict.fromkeys(kept)))
+        share = [SharedVars(options.var_key)] if len(files) > 1 else []
+        read = formats.read_files([*files.values()], request, options.for_readers, *share)
+        opened |= {at: Inputs(own, [Input(own)]) for at, own in zip(files, read, strict=True)}
+    return [opened[at] for at in range(len(items))]
+
+
+def _require_folders(are_folders: bool) -> None:
+    if not are_folders:
+        raise ValueError(
+            "mmap= and shard= read a store folder, a corpus or a list of them. Make one first with "
+            "`sparseloader convert` or sparseloader.convert(source, folder). Stores that are "
+            "loaded already are joined by sparseloader.concat(stores)."
+        )
+
+
+def _is_packed(source: Any) -> bool:
+    if not isinstance(source, CSRStore):
+        return False
+    return all(leaf.is_packed for leaf in source._matrix.layout.leaves)
+
+
+def _folders(found: Mapping[int, tuple[Reader, Location]], options: Options) -> dict[int, Inputs]:
+    """The store folders and corpora of a list, by their place in it."""
+    names = {at: str(path) for at, (reader, path) in found.items() if reader is formats.STORE}
+    folders = [Folder.open(found[at][1]) for at in names]
+    sources = store_folder.as_sources(folders, [*names.values()], options.request().obsm)
+    opened = {
+        at: Inputs(source, [Input(source, folder)], folder.layout == "packed")
+        for at, source, folder in zip(names, sources, folders, strict=True)
+    }
+    return opened | {
+        at: _corpus(path, options) for at, (_, path) in found.items() if at not in names
+    }
+
+
+def _corpus(path: Location, options: Options) -> Inputs:
+    folders = open_parts(path)
+    paths = [str(path / name) for name in folders]
+    sources = store_folder.as_sources([*folders.values()], paths, options.request().obsm)
+    obs = concat_obs([source.obs for source in sources], list(folders))
+    return Inputs(
+        _whole(str(path), sources, obs, options),
+        list(map(Input, sources, folders.values())),
+        all(folder.layout == "packed" for folder in folders.values()),
+        tuple((name, folder.shape[0]) for name, folder in folders.items()),
+    )
+
+
+def _listed(items: list[Inputs], options: Options) -> Inputs:
+    sources = [item.whole for item in items]
+    name = sources[0].name + f" and {len(sources) - 1:,} more" * (len(sources) > 1)
+    whole = _whole(name, sources, joined_obs(sources), options)
+    return Inputs(whole, [part for item in items for part in item.parts])
+
+
+def _whole(name: str, sources: Sequence[Source], obs: Table, options: Options) -> Source:
+    """The annotations of the rows of `sources`. The columns are still the first one's."""
     given = options.obsm if isinstance(options.obsm, Mapping) else ()
-    return [replace(s, obsm={k: v for k, v in s.obsm.items() if k not in given}) for s in sources]
+    kept = [replace(s, obsm={k: v for k, v in s.obsm.items() if k not in given}) for s in sources]
+    obsm = stacked_obsm(kept, options.request().obsm is not None)
+    return replace(
+        sources[0], name=name, shape=(obs.length, sources[0].shape[1]), obs=obs, obsm=obsm
+    )

@@ -43,8 +43,9 @@ class Reader:
 
     name: str
     recognises: Callable[[Probe], bool]
-    #: ``read(path, request, **options)``, with those of its `options` that were given.
-    read: Callable[..., Source]
+    #: ``read(path, request, **options)``, with those of its `options` that were given. None for
+    #: a corpus, whose parts are sources of their own.
+    read: Callable[..., Source] | None
     #: The matrices that `sparseloader info` lists.
     parts: Callable[[Path], list[Part]] = lambda path: [Part({}, "csr")]
     options: tuple[Option, ...] = ()

@@ -78,7 +78,7 @@ def _read_store(source: CSRStore, request: Request) -> Source:
         choose("matrix", request.matrix, ["X"])
         obsm = choose_obsm(request.obsm, source._obsm)
     tables = source._obs.copy(), source._var.copy()
-    return Source("the CSRStore", source.shape, blocks, source.nnz, *tables, obsm)
+    return Source("the CSRStore", source.shape, blocks, matrix.layout.nnz, *tables, obsm)
 
 
 def _read_anndata(adata: Any, request: Request) -> Source:

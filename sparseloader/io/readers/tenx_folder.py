@@ -31,6 +31,11 @@ def recognises(probe: Probe) -> bool:
     return is_possible and bool(_matrices_at(probe.path))
 
 
+def named_matrices(folder: Path) -> list[Path]:
+    """The matrices in a folder that have both lists of names beside them."""
+    return [m for m in _matrices_at(folder) if _beside(m, _BARCODES) and _beside(m, _FEATURES)]
+
+
 def parts(path: Path) -> list[Part]:
     return matrix_market.parts(_chosen_matrix(path))
 
