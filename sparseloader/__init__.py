@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from .kernels.tokens import TokenBatch
     from .loader.loader import SparseLoader
     from .loader.outputs import Tokens
+    from .loader.samplers.neighbors import Neighbors
+    from .loader.samplers.sets import Sets
     from .loader.split import split
     from .store.store import CSRStore
 
@@ -21,6 +23,8 @@ __version__ = "0.1.0"
 __all__ = [
     "CSRStore",
     "FormatError",
+    "Neighbors",
+    "Sets",
     "SparseLoader",
     "TokenBatch",
     "Tokens",
@@ -33,6 +37,8 @@ __all__ = [
 # Imported on first use, so that the command line can answer without loading torch.
 _HOMES = {
     "CSRStore": ".store.store",
+    "Neighbors": ".loader.samplers.neighbors",
+    "Sets": ".loader.samplers.sets",
     "SparseLoader": ".loader.loader",
     "TokenBatch": ".kernels.tokens",
     "Tokens": ".loader.outputs",
