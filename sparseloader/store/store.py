@@ -22,7 +22,6 @@ from .annotations import RowArrays, Table, take_with_gaps
 from .dense import GatheredRows, dense_rows
 from .devices import DeviceLike, format_bytes, resolve_device
 from .indexing import host_rows, is_labelled_mask, resolve_columns
-from .layouts.packed import Packed
 from .matrix import Matrix
 from .names import check_name_columns
 from .views import steps
@@ -88,8 +87,8 @@ class CSRStore(Operators):
 
     @property
     def nnz(self) -> int:
-        """How many entries are stored."""
-        return self._matrix.layout.nnz
+        """How many entries it has. A view that leaves some out reads its rows once to count."""
+        return self._matrix.nnz
 
     @property
     def nbytes(self) -> int:
@@ -160,16 +159,19 @@ class CSRStore(Operators):
 
     def __repr__(self) -> str:
         layout, (n_rows, n_columns) = self._matrix.layout, self.shape
-        kept = "packed, " * isinstance(layout, Packed) + "read from disk, " * layout.on_disk
+        parts, is_packed = self._matrix.parts, all(leaf.is_packed for leaf in layout.leaves)
+        kept = f"{len(parts):,} parts, " * (len(parts) > 1)
+        kept += "packed, " * is_packed + "read from disk, " * layout.on_disk
+        nnz = f"{'' if layout.exact_lengths else 'up to '}{layout.nnz:,}"
+        devices = " and ".join(sorted({str(leaf.device) for leaf in layout.leaves}))
         lines = [
-            f"CSRStore {n_rows:,} x {n_columns:,}, {self.nnz:,} non-zeros of "
+            f"CSRStore {n_rows:,} x {n_columns:,}, {nnz} non-zeros of "
             f"{str(layout.value_type).removeprefix('torch.')}, "
-            f"{kept}{format_bytes(self.nbytes)} on {self.device} ({self.backend} back end)"
+            f"{kept}{format_bytes(self.nbytes)} on {devices} ({self.backend} back end)"
         ]
         if not self._matrix.form.is_identity:
-            lines.append(
-                f"view: {' > '.join(type(step).__name__ for _, step in self._chain.links)}"
-            )
+            names = [type(step).__name__ for _, step in self._chain.links]
+            lines.append(f"view: {' > '.join(names) or 'that of its parts'}")
         tables = {"obs": self._obs.names, "var": self._var.names, "obsm": list(self._obsm)}
         lines += [f"{kind}: {listing(names)}" for kind, names in tables.items() if names]
         return "\n  ".join(lines)
@@ -224,7 +226,7 @@ class CSRStore(Operators):
         return self._with(self._matrix.take(numbers), obs=obs, var=var, obsm=obsm)
 
     def select_columns(
-        self, columns: Any, *, missing: str = "error", by: str | None = None
+        self, columns: Any, *, missing: str = "error", by: str | None = None, copy: bool = True
     ) -> Self:
         """A new store of these columns, in this order. Earlier steps keep their meaning.
 
@@ -237,6 +239,9 @@ class CSRStore(Operators):
         by
             ``"name"`` or ``"number"``, to say what integers mean where the names are integers too.
             By default they are numbers.
+        copy
+            If False, the result is a view: nothing is copied, a packed store stays packed and one
+            on disk stays there, and the kernels map the columns as they read.
         """
         self._matrix.require_columns(32, "A selection out")
         if (
@@ -247,7 +252,7 @@ class CSRStore(Operators):
             # Its integer names are only what is left of the first column numbers.
             by = "number" if np.asarray(columns).dtype.kind in "iu" else None
         numbers, names = resolve_columns(columns, self.var.index, missing, by)
-        return self._then(steps.SelectColumns(numbers, names, missing))
+        return self._then(steps.SelectColumns(numbers, names, missing, bool(copy)))
 
     def to(self, device: DeviceLike) -> Self:
         """The store on `device`; itself if it is already there."""
