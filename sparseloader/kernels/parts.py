@@ -51,29 +51,29 @@ class Parts:
     n_columns: int
     #: It holds the values of every source, and their sums.
     value_type: torch.dtype
-    #: Whether several stored columns may go to one column, and whether any run has `copies`.
+    #: Whether any stored column goes nowhere, several go to one column, and any run has `copies`.
+    drops: bool
     adds: bool
     repeats: bool
-    #: `table_of(sources)`. On the CPU, kernels take `current_table` instead.
+    #: `table_of(sources)`. On the CPU, a launcher first calls `update_table`.
     table: Tensor
 
     @property
     def device(self) -> torch.device:
         return self.runs.device
 
-    def current_table(self, rows: Tensor) -> Tensor:
-        """The table, with the present addresses of the sources that have these rows.
+    def update_table(self, rows: Tensor) -> None:
+        """Note the present addresses of the sources that have these rows.
 
         torch moves a host tensor's memory when it shares it with another process.
         """
         table, arrays = self.table.numpy(), self._arrays
         used: slice | np.ndarray = slice(None)
-        if len(self.sources) > max(len(rows), 1):
-            runs, numbers = self.runs.numpy(), rows.numpy() % max(self.n_rows, 1)
+        if len(self.sources) > len(rows) and self.n_rows:
+            runs, numbers = self.runs.numpy(), rows.numpy() % self.n_rows
             numbers = numbers if self.chosen is None else self.chosen.numpy()[numbers]
             used = runs[self._first_rows.searchsorted(numbers, "right") - 1, SOURCE]
         table[used, :FLAGS] = addresses(arrays[used])
-        return self.table
 
     @cached_property
     def _arrays(self) -> np.ndarray:

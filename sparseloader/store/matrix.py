@@ -22,6 +22,7 @@ from .layouts.column_map import ColumnMap
 from .layouts.combining import choose_rows, map_columns
 from .layouts.interface import Allocate, Layout
 from .layouts.plain import build_plain, drop_zeros
+from .layouts.thinned import is_redrawn
 from .shard import Shard
 from .views import magnitudes
 from .window import Window
@@ -73,6 +74,11 @@ class Matrix:
     @property
     def backend(self) -> Backend:
         return kernels.backend_for(self.device)
+
+    @property
+    def is_view(self) -> bool:
+        """Whether its values are worked out or drawn, and not those that are stored."""
+        return not self.form.is_identity or is_redrawn(self.layout)
 
     def with_form(self, form: Form) -> Matrix:
         return replace(self, form=form)

@@ -27,6 +27,7 @@ from .names import check_name_columns
 from .views import steps
 from .views.operators import Operators
 from .views.steps import Chain
+from .views.thinning import Thin
 
 if TYPE_CHECKING:
     import anndata
@@ -169,7 +170,7 @@ class CSRStore(Operators):
             f"{str(layout.value_type).removeprefix('torch.')}, "
             f"{kept}{format_bytes(self.nbytes)} on {devices} ({self.backend} back end)"
         ]
-        if not self._matrix.form.is_identity:
+        if self._matrix.is_view:
             names = [type(step).__name__ for _, step in self._chain.links]
             lines.append(f"view: {' > '.join(names) or 'that of its parts'}")
         tables = {"obs": self._obs.names, "var": self._var.names, "obsm": list(self._obsm)}
@@ -261,10 +262,35 @@ class CSRStore(Operators):
 
     def materialize(self) -> Self:
         """A plain store of this view's values: float32, or float64 if the data is."""
-        is_cut = self._chain.is_cut or not self._matrix.form.is_identity
+        is_cut = self._chain.is_cut or self._matrix.is_view
         return self._with(self._matrix.materialize(), chain=Chain(is_cut=is_cut))
 
     # Lazy views
+
+    def thin(self, rate: Any, *, seed: int = 0, rest: bool = False) -> Self:
+        """A view of raw counts in which each `x` becomes a draw from Binomial(`x`, `rate`).
+
+        A loader draws anew in each epoch, and anything else sees epoch 0. This must be the first
+        step. A `normalize_total` after it uses each epoch's own totals.
+
+        Parameters
+        ----------
+        rate
+            The share that is kept, from 0 to 1: a number, one for each row, or a tuple
+            ``(low, high)`` from which each row's is drawn uniformly in each epoch.
+        seed
+            With the epoch, the row and the column, it decides the draw. A loader's seed doesn't.
+        rest
+            Give what the same draw takes away, so that the two views add up to the counts.
+
+        Examples
+        --------
+        >>> store = sl.load(np.array([[10, 0, 3], [0, 200, 1]]), device="cpu")
+        >>> store.thin(0.5)[:] + store.thin(0.5, rest=True)[:]
+        tensor([[ 10.,   0.,   3.],
+                [  0., 200.,   1.]])
+        """
+        return self._then(*Thin.of(self._matrix, self._obs, rate, seed, rest))
 
     def normalize_total(self, target_sum: float | None = None, *, fit_rows: Any = None) -> Self:
         """A view in which every row sums to `target_sum`. Rows that sum to zero stay as they are.

@@ -29,7 +29,7 @@ gather_parts(const Source* __restrict__ table, const Run* __restrict__ runs, int
   extern __shared__ Vector vectors[];
   __shared__ unsigned sums[2][WARPS];
   constexpr int PER_VECTOR = sizeof(Vector) / sizeof(Out);
-  Scan scan{sums, 0};
+  Scan<unsigned> scan{sums, 0};
   const int thread = threadIdx.x;
 
   const int64 slot = blockIdx.x / unsigned(bands);

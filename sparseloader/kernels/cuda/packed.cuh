@@ -4,46 +4,9 @@
 // a prefix sum by shuffles for the rank. The eight warps of a thread block take eight blocks of
 // one row in each round, and pass their sums on through shared memory.
 
+#include "scan.cuh"
+
 typedef unsigned long long uint64;
-
-constexpr int THREADS = 256;
-constexpr int WARP = 32;
-constexpr int WARPS = THREADS / WARP;
-constexpr unsigned ALL_LANES = 0xFFFFFFFFu;
-
-// The sum of `x` over this lane and those before it.
-__device__ __forceinline__ unsigned running_sum(unsigned x) {
-#pragma unroll
-  for (int step = 1; step < WARP; step *= 2) {
-    const unsigned earlier = __shfl_up_sync(ALL_LANES, x, step);
-    if (int(threadIdx.x % WARP) >= step) x += earlier;
-  }
-  return x;
-}
-
-// Prefix sums over all threads, one call after another. Calls alternate between two rows of
-// shared memory: a row is written again only after the next call's barrier, so one is enough.
-struct Scan {
-  unsigned (*sums)[WARPS];
-  int turn;
-
-  // Returns `carry` plus the `x` of all earlier threads, and adds every thread's `x` to `carry`.
-  __device__ __forceinline__ unsigned operator()(unsigned x, unsigned& carry) {
-    const int warp = threadIdx.x / WARP;
-    const unsigned in_warp = running_sum(x);
-    turn ^= 1;
-    if (threadIdx.x % WARP == WARP - 1) sums[turn][warp] = in_warp;
-    __syncthreads();
-    unsigned before = carry + in_warp - x;
-#pragma unroll
-    for (int w = 0; w < WARPS; ++w) {
-      const unsigned sum = sums[turn][w];
-      before += w < warp ? sum : 0;
-      carry += sum;
-    }
-    return before;
-  }
-};
 
 // This lane's field, of those that start at `words`. It reads only words that hold its bits.
 __device__ __forceinline__ uint64 field(const unsigned* words, unsigned width) {
@@ -55,7 +18,7 @@ __device__ __forceinline__ uint64 field(const unsigned* words, unsigned width) {
 
 // Calls visit(entry, rank, values, value_width) for each entry of a row. All threads take part.
 template <typename Visit>
-__device__ __forceinline__ void decode(const unsigned* row, unsigned length, Scan& scan,
+__device__ __forceinline__ void decode(const unsigned* row, unsigned length, Scan<unsigned>& scan,
                                        Visit visit) {
   const unsigned warp = threadIdx.x / WARP;
   const unsigned header_words = (length + 2 * WARP - 1) / (2 * WARP);

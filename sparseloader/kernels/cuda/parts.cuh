@@ -71,7 +71,7 @@ struct PartRow {
   // Calls visit(entry, column, value) for the first `count` entries. A column that goes nowhere is
   // n_columns. All threads take part.
   template <typename Value, typename Visit>
-  __device__ __forceinline__ void each(unsigned count, Scan& scan, Visit visit) const {
+  __device__ __forceinline__ void each(unsigned count, Scan<unsigned>& scan, Visit visit) const {
     const int type = flags & TYPE_BITS;
     if (flags & PACKED) {
       const auto one = [&](unsigned entry, unsigned rank, const unsigned* values, unsigned width) {

@@ -74,8 +74,8 @@ def read_parts(parts: Parts, rows: Tensor, out: Csr, lengths: Tensor) -> None:
     tile_columns = 32 * _equal_share(n_words, TILE_COLUMNS // 32)
     fixed = (*_source(parts), parts.n_columns, tile_columns)
     for start in range(0, count, runtime.MAX_BLOCKS):
-        by_row = (rows, out.indptr, lengths) if not start else (rows[start:], out.indptr[start:], lengths[start:])
-        batch = pointers(device, *by_row[:2], out.indices, out.data, sums, by_row[2])
+        arrays = (out.indptr[start:], out.indices, out.data, sums, lengths[start:])
+        batch = pointers(device, rows[start:], *arrays)
         kernel(min(runtime.MAX_BLOCKS, count - start), tile_columns // 4, fixed + batch)
 
 

@@ -28,7 +28,7 @@ read_parts(const Source* __restrict__ table, const Run* __restrict__ runs, int64
            Column* indices, Value* __restrict__ data, Sum* sums, int64* __restrict__ lengths) {
   extern __shared__ Vector vectors[];
   __shared__ unsigned scanned[2][WARPS];
-  Scan scan{scanned, 0};
+  Scan<unsigned> scan{scanned, 0};
   const unsigned thread = threadIdx.x;
 
   const int64 start = indptr[blockIdx.x];

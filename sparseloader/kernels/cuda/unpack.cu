@@ -23,7 +23,7 @@ unpack(const int64* __restrict__ word_offsets, const unsigned* __restrict__ word
        Index* __restrict__ indices, Word* __restrict__ data) {
   extern __shared__ Vector vectors[];
   __shared__ unsigned sums[2][WARPS];
-  Scan scan{sums, 0};
+  Scan<unsigned> scan{sums, 0};
 
   const unsigned slot = blockIdx.x / unsigned(tiles);
   const int64 start = indptr[slot];

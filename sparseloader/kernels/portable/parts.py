@@ -12,8 +12,6 @@ from ..parts import COPIES, FIRST_ROW, MAP, SOURCE, SOURCE_ROW, Parts, Source
 from .blocks import rows_of_entries
 from .rows import take, unpack
 
-gather_parts = None
-
 
 def read_parts(parts: Parts, rows: Tensor, out: Csr, lengths: Tensor) -> None:
     lengths.zero_()

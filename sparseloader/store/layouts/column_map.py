@@ -77,9 +77,9 @@ class ColumnMap:
         return 0 if self.copies is None else int((self.copies < self.n_columns).sum())
 
     @cached_property
-    def keeps_lengths(self) -> bool:
-        drops = bool((self.targets == self.n_columns).any())
-        return not drops and self.most_terms == 1 and not self.n_copies
+    def effects(self) -> tuple[bool, bool, bool]:
+        """Whether it drops columns, adds some up and repeats some. If not, lengths are kept."""
+        return bool((self.targets == self.n_columns).any()), self.most_terms > 1, self.n_copies > 0
 
     @cached_property
     def is_identity(self) -> bool:

@@ -52,7 +52,9 @@ class Joined(Layout):
         self.device = parts[0].device if len(devices) == 1 else _HOST
         self.on_disk = any(part.on_disk for part in parts)
         self.is_spread = len(devices) > 1
-        self.exact_lengths = all(own is None or own.keeps_lengths for own in maps)
+        effects = [(False,) * 3, *(own.effects for own in set(maps) if own is not None)]
+        self._effects = tuple(map(any, zip(*effects, strict=True)))
+        self.exact_lengths = not any(self._effects)
         if any(device.type != "cpu" for device in devices):  # now, since it waits for the device
             _ = self._in_place if self.in_place else self._maps
 
@@ -153,10 +155,6 @@ class Joined(Layout):
         dtype = map_type(self.n_columns, max(part.n_columns for part in self.parts))
         return Maps(self.maps, [part.renumbering for part in self.parts], dtype)
 
-    @cached_property
-    def _adds_and_repeats(self) -> tuple[bool, bool]:
-        return any(own and own.most_terms > 1 for own in self.maps), bool(self._n_copies.any())
-
     def _rows_of(
         self,
         sources: Sequence[Source],
@@ -171,7 +169,7 @@ class Joined(Layout):
         maps = signed(self._maps.host).to(device).view(self._maps.host.dtype)
         arrays = (sources, put(runs), maps, None if chosen is None else put(chosen))
         shape, table = (len(lengths), self.n_columns), table_of(sources).to(device)
-        parts = Parts(*arrays, *shape, self.value_type, *self._adds_and_repeats, table)
+        parts = Parts(*arrays, *shape, self.value_type, *self._effects, table)
         return PartRows(parts, self._maps, lengths, self.exact_lengths)
 
     @cached_property

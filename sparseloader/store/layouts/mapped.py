@@ -29,7 +29,7 @@ class Mapped(Layout):
         self.n_rows, self.n_columns, self.nbytes = base.n_rows, columns.n_columns, base.nbytes
         self.nnz = base.nnz + base.n_rows * columns.n_copies
         self.device, self.on_disk, self.is_spread = base.device, base.on_disk, base.is_spread
-        self.exact_lengths = base.exact_lengths and columns.keeps_lengths
+        self.exact_lengths = base.exact_lengths and not any(columns.effects)
         self._maps = maps or Maps([columns], [None], map_type(self.n_columns, base.n_columns))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -93,6 +93,6 @@ class Mapped(Layout):
 
         runs = send(torch.tensor([[0, 0, 0, *self._maps.starts[0]]], device="cpu"))
         arrays = ([csr], runs, self._maps.sent(device, send), None)
-        kind = (self.value_type, columns.most_terms > 1, columns.n_copies > 0)
+        kind = (self.value_type, *columns.effects)
         parts = Parts(*arrays, csr.n_rows, self.n_columns, *kind, send(table_of([csr])))
         return PartRows(parts, self._maps, lengths, self.exact_lengths)

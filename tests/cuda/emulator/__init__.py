@@ -4,6 +4,7 @@ Inside ``with emulate(mode):`` the CUDA back end works on CPU tensors, and every
 Each kernel is built with g++ when a launcher first asks for it.
 """
 
+import ctypes
 import re
 import weakref
 from contextlib import ExitStack, contextmanager
@@ -15,6 +16,7 @@ import torch
 from sparseloader import kernels
 from sparseloader.kernels import cuda
 from sparseloader.kernels.cuda import runtime
+from sparseloader.kernels.parts import FLAGS, TABLE_FIELDS
 
 from .programs import SANITIZERS, KernelFault, Library, Sanitized
 
@@ -42,7 +44,10 @@ def emulate(mode, edit=None, queue=None):
         source = runtime.source(file) if edit is None else edit(file, runtime.source(file))
         program = library(source, name) if mode in ORDERS else Sanitized(source, name, mode)
         stack.callback(program.close)
-        is_const = None if queue is None else _const_parameters(source, name)
+        kinds = _parameter_types(source, name)
+        is_const = [kind[0] == "const" for kind in kinds]
+        # A table of parts holds the addresses of further tensors, which the kernel reads.
+        table = next((k for k, kind in enumerate(kinds) if "Source*" in kind), None)
 
         def launch(blocks, shared_bytes, arguments):
             assert len(arguments) == len(program.signature), f"{name} got {arguments}"
@@ -53,10 +58,12 @@ def emulate(mode, edit=None, queue=None):
             ]
             launches.append((name, blocks))
             shape = (blocks, runtime.THREADS, shared_bytes, order)
-            run = partial(program.launch, shape, arguments, sizes)
+            named = [] if table is None else tensors.named_in(arguments[table])
+            further = [(table, at, address, tensors.bytes_at(address)) for at, address in named]
+            run = partial(program.launch, shape, arguments, sizes, further)
             if queue is None:
                 return run()
-            reads, writes = [], []
+            reads, writes = [tensors.span_at(address) for _, address in named], []
             for address, size, const in zip(arguments, sizes, is_const, strict=True):
                 if size:
                     (reads if const else writes).append(tensors.span_at(address))
@@ -75,11 +82,11 @@ def emulate(mode, edit=None, queue=None):
         yield launches
 
 
-def _const_parameters(source, name):
-    """Whether each of a kernel's parameters starts with `const`."""
+def _parameter_types(source, name):
+    """The words of each of a kernel's parameters."""
     source = re.sub(r"//.*", "", source)
     parameters = re.search(rf"__global__[^{{;]*\b{name.partition('<')[0]}\(([^)]*)\)", source)[1]
-    return [text.split()[0] == "const" for text in re.sub("<.*?>", "", parameters).split(",")]
+    return [text.split() for text in re.sub("<.*?>", "", parameters).split(",")]
 
 
 class _Tensors:
@@ -100,6 +107,11 @@ class _Tensors:
         if storage() is None:
             raise KernelFault(f"the pointer {address:#x} is to a tensor that has been freed")
         return size
+
+    def named_in(self, table):
+        """The addresses in a table of parts, each with its place among the table's words."""
+        words = (ctypes.c_int64 * (self.bytes_at(table) // 8)).from_address(table)
+        return [(at, word) for at, word in enumerate(words) if word and at % TABLE_FIELDS < FLAGS]
 
     def span_at(self, address):
         size, storage = self._noted[address]

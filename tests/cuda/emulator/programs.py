@@ -44,7 +44,7 @@ class Library:
         self._library.launch.argtypes = [ctypes.c_longlong] * 4 + [ctypes.c_void_p]
         self.signature = self._library.signature().decode()
 
-    def launch(self, shape, arguments, sizes=None):
+    def launch(self, shape, arguments, sizes=None, further=()):
         """`shape` is the blocks, threads, shared bytes and order."""
         values = [ctypes.c_longlong(argument) for argument in arguments]
         parameters = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
@@ -74,13 +74,20 @@ class Sanitized:
         if not self.signature:
             raise self._fault()
 
-    def launch(self, shape, arguments, sizes):
-        """`sizes` has the bytes behind each argument that is a pointer, and 0 for the others."""
+    def launch(self, shape, arguments, sizes, further=()):
+        """`sizes` has the bytes behind each argument that is a pointer, and 0 for the others.
+
+        Each of `further` is an argument, one of its words, and the address and size that it names.
+        """
         pairs = list(zip(arguments, sizes, strict=True))
         copies = [ctypes.string_at(address, size) if size else b"" for address, size in pairs]
         self._process.stdin.write(struct.pack("4q", *shape))
         for pair, copy in zip(pairs, copies, strict=True):
             self._process.stdin.write(struct.pack("2q", *pair) + copy)
+        self._process.stdin.write(struct.pack("q", len(further)))
+        for *place, address, size in further:
+            copy = ctypes.string_at(address, size)
+            self._process.stdin.write(struct.pack("3q", *place, size) + copy)
         self._process.stdin.flush()
         for (address, size), copy in zip(pairs, copies, strict=True):
             result = self._process.stdout.read(size)

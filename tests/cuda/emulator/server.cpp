@@ -1,7 +1,9 @@
 // Runs launches that arrive on standard input: the program around a sanitized kernel.
 //
 // In, as 64-bit numbers: blocks, threads, shared bytes and order; then for each parameter its
-// value and a size, followed for a pointer by that many bytes. Out: those bytes, after the launch.
+// value and a size, followed for a pointer by that many bytes. Then how many further arrays there
+// are, and for each a parameter, which of its words is the array's address, a size and the bytes.
+// Out: the parameters' bytes, after the launch.
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -32,10 +34,28 @@ int main() {
       argument.value = reinterpret_cast<long long>(allocations[k] + shift);
       if (fread(allocations[k] + shift, argument.size, 1, stdin) != 1) return 2;
     }
+    long long n_further;
+    if (fread(&n_further, sizeof n_further, 1, stdin) != 1) return 2;
+    struct Further {
+      long long parameter, word, size, *place, address;
+    }* further = static_cast<Further*>(calloc(n_further + 1, sizeof(Further)));
+    for (Further* one = further; one < further + n_further; ++one) {
+      if (fread(one, sizeof(long long), 3, stdin) != 3) return 2;
+      one->place = reinterpret_cast<long long*>(arguments[one->parameter].value) + one->word;
+      one->address = *one->place;
+      *one->place = reinterpret_cast<long long>(malloc(one->size));
+      if (fread(reinterpret_cast<void*>(*one->place), 1, one->size, stdin) != size_t(one->size))
+        return 2;
+    }
     if (const char* fault = launch(shape[0], shape[1], shape[2], shape[3], parameters)) {
       fputs(fault, stderr);
       return 1;
     }
+    for (Further* one = further; one < further + n_further; ++one) {
+      free(reinterpret_cast<void*>(*one->place));
+      *one->place = one->address;
+    }
+    free(further);
     for (int k = 0; k < count; ++k) {
       if (allocations[k]) fwrite((char*)arguments[k].value, arguments[k].size, 1, stdout);
       free(allocations[k]);
