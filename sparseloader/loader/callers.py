@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader, default_collate
 _DATALOADERS = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader.stateful_dataloader")
 _TRAINERS = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
 _ACCELERATE = "accelerate.data_loader"
+_HUGGING_FACE = "sparseloader.integrations.huggingface.feed"
 
 
 @dataclass
@@ -60,6 +61,11 @@ def find_caller(loader: object) -> Caller:
         elif module in _TRAINERS and "self" in frame.f_locals:
             _note_trainer(caller, frame.f_locals["self"])
             break
+        elif module == _HUGGING_FACE:
+            feed: Any = frame.f_locals.get("self")
+            if getattr(feed, "loader", None) is loader:
+                caller.ranks, caller.model_parallel = feed.ranks, feed.model_parts > 1
+                break
     return caller
 
 
@@ -89,7 +95,7 @@ def _note_dataloader(caller: Caller, dataloader: Any, loader: object) -> None:
             caller.warning = (
                 f"a DataLoader with batch_size={size} takes each of a SparseLoader's batches for "
                 "one row. Iterate the loader as it is, or pass batch_size=None. For Hugging "
-                "Face's Trainer, override get_train_dataloader() to return the loader."
+                "Face's Trainer, use sparseloader.integrations.huggingface.Trainer."
             )
     state = getattr(dataloader, "next_iter_state", None) or {}
     if state and dataloader.num_workers > 1 and not getattr(dataloader, "in_order", True):
