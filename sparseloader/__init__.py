@@ -9,6 +9,7 @@ from .errors import FormatError
 
 if TYPE_CHECKING:
     from . import ops
+    from .io.concat import concat
     from .io.convert import convert
     from .io.load import load
     from .kernels.tokens import TokenBatch
@@ -28,6 +29,7 @@ __all__ = [
     "SparseLoader",
     "TokenBatch",
     "Tokens",
+    "concat",
     "convert",
     "load",
     "ops",
@@ -42,6 +44,7 @@ _HOMES = {
     "SparseLoader": ".loader.loader",
     "TokenBatch": ".kernels.tokens",
     "Tokens": ".loader.outputs",
+    "concat": ".io.concat",
     "convert": ".io.convert",
     "load": ".io.load",
     "split": ".loader.split",

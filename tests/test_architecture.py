@@ -66,6 +66,7 @@ def test_the_public_names():
         "CSRStore",
         "FormatError",
         "SparseLoader",
+        "concat",
         "convert",
         "load",
         "ops",

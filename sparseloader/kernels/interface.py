@@ -11,6 +11,7 @@ from torch import Tensor
 from .csr import Csr
 from .form import Form
 from .packed import PackedRows
+from .parts import Parts
 from .thinning import Thinning
 from .tokens import TokenArrays, TokenRules
 
@@ -48,6 +49,16 @@ class Backend(Protocol):
     #: The same straight from packed rows, or None where they are better unpacked first.
     gather_packed: Callable[[PackedRows, Form, torch.dtype, torch.dtype], Gather] | None
 
+    #: The same from parts whose maps neither add up nor repeat, or None where they are read first.
+    gather_parts: Callable[[Parts, Form, torch.dtype, torch.dtype], Gather] | None
+
+    def read_parts(self, parts: Parts, rows: Tensor, out: Csr, lengths: Tensor) -> None:
+        """Write `rows`, which are in range, as canonical rows, and their int64 `lengths`.
+
+        Row `k` starts at ``out.indptr[k]``. That gives it room for its stored entries and for each
+        repeated column, or else none, and it is left empty. Floats are added up in float64.
+        """
+
     def sparse_rows(
         self, matrix: Csr, form: Form, dtype: torch.dtype, real: torch.dtype
     ) -> SparseRows:
@@ -58,7 +69,7 @@ class Backend(Protocol):
     ) -> None:
         """Copy rows of a ragged array: row `i` is ``array[offsets[i]:offsets[i + 1]]``.
 
-        `rows` are in range, and `out_offsets` already fits their lengths.
+        `rows` are in range, and `out_offsets` gives each at most its length. `out` may be longer.
         """
 
     def unpack(self, packed: PackedRows, rows: Tensor, out: Csr) -> None:

@@ -3,8 +3,10 @@
 from .compiler import problem
 from .gather import gather
 from .gather_packed import gather_packed
+from .gather_parts import gather_parts
 from .moments import moments
 from .products import gram, matmul, matmul_transposed
+from .read_parts import read_parts
 from .select_columns import select_columns
 from .sparse_rows import sparse_rows, take, values
 from .thin import thin
@@ -17,11 +19,13 @@ LAUNCH_BYTES = 4 << 20  # batches made early must still be in the cache when the
 __all__ = [
     "gather",
     "gather_packed",
+    "gather_parts",
     "gram",
     "matmul",
     "matmul_transposed",
     "moments",
     "problem",
+    "read_parts",
     "select_columns",
     "sparse_rows",
     "take",

@@ -3,6 +3,7 @@
 from ..portable import gram, matmul, matmul_transposed, select_columns
 from .availability import problem
 from .launchers import gather, moments, sparse_rows, take, tokens, unpack, values
+from .parts import gather_parts, read_parts
 from .thin import thin
 
 gather_packed = None  # each tile of a row would have to decode all of it
@@ -11,11 +12,13 @@ LAUNCH_BYTES = 32 << 20  # about what a GPU writes in the time that the host nee
 
 __all__ = [
     "gather",
+    "gather_parts",
     "gram",
     "matmul",
     "matmul_transposed",
     "moments",
     "problem",
+    "read_parts",
     "select_columns",
     "sparse_rows",
     "take",

@@ -4,11 +4,12 @@ Temporaries take about 50 bytes for each entry touched, so callers pass blocks o
 """
 
 from .blocks import gram, matmul, matmul_transposed, moments, select_columns, values
+from .parts import read_parts
 from .rows import gather, sparse_rows, take, unpack
 from .thin import thin
 from .tokens import tokens
 
-gather_packed = None
+gather_packed = gather_parts = None
 NAME = "portable"
 LAUNCH_BYTES = 32 << 20
 
@@ -18,6 +19,7 @@ __all__ = [
     "matmul",
     "matmul_transposed",
     "moments",
+    "read_parts",
     "select_columns",
     "sparse_rows",
     "take",
