@@ -35,9 +35,9 @@ from .part_entries import (
     bytes_of,
     find_row,
     keep_mapped,
+    length_of,
     line_of,
     next_entries,
-    open_entries,
     operands,
 )
 from .transform import RUN, encode_run, prefetch_factors
@@ -118,7 +118,7 @@ def _prefetch_bytes(start: int, end: int) -> None:
 @inlined
 def _gather_parts(
     work: Pointer, table: Pointer, runs: Pointer, n_runs: int, maps: Pointer, chosen: Pointer,
-    bits_type: Pointer, value_type: Pointer, half: Pointer, own_type: int,
+    value_type: Pointer, own_type: int, decoder: int, index_converter: int, converter: int,
     flags: int, row_factor: Pointer, column_factor: Pointer, row_scale: Pointer, affine: Pointer,
     maps_last: int, fill: Pointer, n_rows: int, n_columns: int, room: int,
     lines: Pointer, taken: Pointer, order: Pointer,
@@ -131,7 +131,8 @@ def _gather_parts(
     parts = (table, runs, n_runs, maps, chosen)
     form = (flags, row_factor, column_factor, row_scale, affine)
     columns, kept = on_stack(maps, RUN), on_stack(value_type, RUN)
-    buffers = (columns, on_stack(bits_type, RUN), kept, half, own_type)
+    readers = (own_type, decoder, index_converter, converter)
+    cursor, bits = on_stack(rows, 2), on_stack(value_type, RUN)
     values, cells = on_stack(row_factor, RUN), on_stack(out, RUN)
     own_rows, own_runs = on_stack(rows, _GRAIN), on_stack(rows, _GRAIN)
     source_rows = on_stack(rows, _GRAIN)
@@ -160,12 +161,17 @@ def _gather_parts(
                 line = advance(scratch, shift)
             fill_span(line, 0, n_columns, fill, row, stream)
             if row >= 0:
-                source, map_start = line_of(parts, own_runs[k]), runs[own_runs[k] * RUN_FIELDS + MAP]
+                source, map_start = (
+                    line_of(parts, own_runs[k]),
+                    runs[own_runs[k] * RUN_FIELDS + MAP],
+                )
                 targets, is_mapped = advance(maps, map_start), map_start >= 0 and maps_last != 0
-                start, length, cursor = open_entries(source, source_rows[k])
+                length = length_of(source, source_rows[k])
                 for done in range(0, length, RUN):
                     n = min(RUN, length - done)
-                    indices, data, cursor = next_entries(source, start, done, n, cursor, buffers)
+                    indices, data = next_entries(
+                        source, source_rows[k], done, n, readers, cursor, columns, bits, kept
+                    )
                     if map_start >= 0 and not maps_last:
                         n = keep_mapped(targets, n_columns, indices, data, n, columns, kept)
                         indices, data = columns, kept

@@ -1,7 +1,8 @@
 """Finding a row among parts, and reading its entries in the whole's types. See kernels/parts.py.
 
-A kernel is compiled for the whole's value type and map type alone. Where a source has others, a
-run of its entries is converted on the stack, so any mix of parts takes the same machine code.
+A kernel is compiled for the whole's value type and map type alone, so any mix of parts takes the
+same machine code. A run of entries that is packed, or has other types, is decoded or converted on
+the stack, by subroutines that are compiled only for parts that need them.
 """
 
 from __future__ import annotations
@@ -31,28 +32,36 @@ from ..parts import (
     Parts,
 )
 from .bit_fields import cast_like
-from .compiler import Argument
-from .intrinsics import Pointer, address, advance, item_size, like, prefetch
+from .compiler import Argument, call, subroutine
+from .intrinsics import Pointer, address, advance, item_size, prefetch
 from .numbers import inlined, read
 from .unpack import decode, open_row
 
 #: Parts inside a kernel: the table, runs, their number, maps and chosen.
 PartsArguments: TypeAlias = tuple[Pointer, Pointer, int, Pointer, Pointer]
-#: Room on the stack for a run: indices, bits and values; and the float16 and the whole's type.
-Buffers: TypeAlias = tuple[Pointer, Pointer, Pointer, Pointer, int]
+#: The whole's value type as in the flags, and subroutines to decode, and to convert either array.
+Readers: TypeAlias = tuple[int, int, int, int]
 
 _ITEM_SIZES = tuple(dtype.itemsize for dtype in VALUE_TYPES)
-_U8, _I8, _U16, _I16, _I32, _U32, _I64, _F16 = (
-    VALUE_TYPES.index(getattr(torch, name))
-    for name in ("uint8", "int8", "uint16", "int16", "int32", "uint32", "int64", "float16")
+_U8, _U16, _U32, _F16, _F32 = map(
+    VALUE_TYPES.index, (torch.uint8, torch.uint16, torch.uint32, torch.float16, torch.float32)
 )
 
 
 def operands(parts: Parts) -> tuple[Argument, ...]:
-    """A kernel's leading arguments. The three types are null pointers."""
-    chosen, dtype = torch.int64 if parts.chosen is None else parts.chosen, parts.value_type
-    kinds = (BITS_OF_SIZE[dtype.itemsize], dtype, torch.float16, VALUE_TYPES.index(dtype))
-    return parts.table, parts.runs, len(parts.runs), parts.maps, chosen, *kinds
+    """A kernel's leading arguments: the parts, a null pointer of their type, and `Readers`."""
+    dtype, index, flags = parts.value_type, parts.maps.dtype, parts.table.numpy()[:, FLAGS]
+    own_type, decoder, index_converter, converter = VALUE_TYPES.index(dtype), 0, 0, 0
+    if (flags & PACKED).any():
+        bits = BITS_OF_SIZE[dtype.itemsize]
+        decoder = subroutine(_decode, torch.uint32, 0, 0, 0, 0, torch.int64, index, bits)
+    if index == torch.int32 and not (flags & (PACKED | WIDE_INDICES)).all():
+        index_converter = subroutine(_convert, index, torch.float16, 0, 0, 0)
+    if (flags & TYPE_BITS != own_type).any():
+        converter = subroutine(_convert, dtype, torch.float16, 0, 0, 0)
+    chosen = torch.int64 if parts.chosen is None else parts.chosen
+    readers = (own_type, decoder, index_converter, converter)
+    return parts.table, parts.runs, len(parts.runs), parts.maps, chosen, dtype, *readers
 
 
 @intrinsic
@@ -105,59 +114,76 @@ def bytes_of(line: Pointer, row: int) -> tuple[int, int, int, int]:
 
 
 @inlined
-def open_entries(line: Pointer, row: int) -> tuple[int, int, Any]:
-    """Where a source's row starts, its length, and a cursor in case it is packed."""
+def length_of(line: Pointer, row: int) -> int:
     indptr = at(line[INDPTR], int64)
-    start, length = indptr[row], indptr[row + 1] - indptr[row]
-    word = at(line[DATA], int64)[row] if line[FLAGS] & PACKED else 0
-    return start, length, open_row(at(line[INDICES], uint32), word, length)
+    return indptr[row + 1] - indptr[row]
 
 
 @inlined
 def next_entries(
-    line: Pointer, start: int, done: int, count: int, cursor: Any, buffers: Buffers
-) -> tuple[Pointer, Pointer, Any]:
-    """The stored columns and the values of `count` entries after `done`, and the new cursor."""
-    indices, bits, values, half, own_type = buffers
+    line: Pointer, row: int, done: int, count: int, readers: Readers,
+    cursor: Pointer, indices: Pointer, bits: Pointer, values: Pointer,
+) -> tuple[Pointer, Pointer]:  # fmt: skip
+    """The stored columns and the values of `count` entries of a source's row, after `done`.
+
+    The last three are room for a `RUN`, and `cursor` is two numbers that last through the row.
+    """
+    own_type, decoder, index_converter, converter = readers
     flags, kind = line[FLAGS], line[FLAGS] & TYPE_BITS
+    first, step = at(line[INDPTR], int64)[row] + done, 1
+    source = line[DATA] + first * _ITEM_SIZES[kind]
     if flags & PACKED:
-        cursor = decode(at(line[INDICES], uint32), line[N_WORDS], cursor, done, count, indices, bits)
+        word = at(line[DATA], int64)[row]
+        words, place = line[INDICES] + 4 * word, (length_of(line, row), done, count)
+        call(decoder, (words, line[N_WORDS] - word, *place, cursor, indices, bits))
         # A narrower value is the first bytes of its element of `bits`.
         source, step = address(bits), item_size(bits) // _ITEM_SIZES[kind]
+    elif flags & WIDE_INDICES or item_size(indices) == 2:
+        indices = advance(cast_like(indices, at(line[INDICES], uint8)), first)
     else:
-        first = start + done
-        source, step = line[DATA] + first * _ITEM_SIZES[kind], 1
-        if flags & WIDE_INDICES or item_size(indices) == 2:
-            indices = advance(cast_like(indices, at(line[INDICES], uint8)), first)
-        else:
-            _convert(indices, advance(at(line[INDICES], uint16), first), 1, count)
+        call(index_converter, (indices, line[INDICES] + 2 * first, _U16, 1, count))
     if kind == own_type:
-        return indices, cast_like(values, at(source, uint8)), cursor
-    if kind == _U8:
-        _convert(values, at(source, uint8), step, count)
-    elif kind == _I8:
-        _convert(values, at(source, int8), step, count)
-    elif kind == _U16:
-        _convert(values, at(source, uint16), step, count)
-    elif kind == _I16:
-        _convert(values, at(source, int16), step, count)
-    elif kind == _I32:
-        _convert(values, at(source, int32), step, count)
-    elif kind == _U32:
-        _convert(values, at(source, uint32), step, count)
-    elif kind == _I64:
-        _convert(values, at(source, int64), step, count)
-    elif kind == _F16:
-        _convert(values, cast_like(half, at(source, uint8)), step, count)
-    else:  # no type is wider than float64
-        _convert(values, at(source, float32), step, count)
-    return indices, values, cursor
+        return indices, cast_like(values, at(source, uint8))
+    call(converter, (values, source, kind, step, count))
+    return indices, values
 
 
 @inlined
-def _convert(target: Pointer, source: Pointer, step: int, count: int) -> None:
-    for k in range(count):
-        target[k] = like(target, read(source, k * step))
+def _decode(
+    work: Pointer, words: Pointer, n_words: int, length: int, done: int, count: int,
+    cursor: Pointer, ranks: Pointer, bits: Pointer,
+) -> None:  # fmt: skip
+    place = (words, cursor[0], cursor[1]) if done else open_row(words, 0, length)
+    _, cursor[0], cursor[1] = decode(words, n_words, place, done, count, ranks, bits)
+
+
+@inlined
+def _convert(
+    work: Pointer, target: Pointer, half: Pointer, kind: int, step: int, count: int
+) -> None:
+    """Every `step`th number from `half` on, whose true type is `kind`, and not float64."""
+    source = address(half)
+    if kind == _U8:
+        for k in range(count):
+            target[k] = at(source, uint8)[k * step]
+    elif kind == _U16:
+        for k in range(count):
+            target[k] = at(source, uint16)[k * step]
+    elif kind == _F32:
+        for k in range(count):
+            target[k] = at(source, float32)[k * step]
+    else:  # rarer types share a loop
+        size = _ITEM_SIZES[kind]
+        for k in range(count):
+            place = source + k * step * size
+            if kind == _F16:
+                target[k] = read(half, k * step)
+            elif size <= 2:
+                target[k] = at(place, int8)[0] if size == 1 else at(place, int16)[0]
+            elif kind == _U32:
+                target[k] = at(place, uint32)[0]
+            else:
+                target[k] = at(place, int32)[0] if size == 4 else at(place, int64)[0]
 
 
 @inlined

@@ -35,9 +35,9 @@ from .part_entries import (
     bytes_of,
     find_row,
     keep_mapped,
+    length_of,
     line_of,
     next_entries,
-    open_entries,
     operands,
 )
 from .threads import threads_for
@@ -147,7 +147,8 @@ def _write_sorted(
 @inlined
 def _read_parts(
     work: Pointer, table: Pointer, runs: Pointer, n_runs: int, maps: Pointer, chosen: Pointer,
-    bits_type: Pointer, value_type: Pointer, half: Pointer, own_type: int, n_columns: int,
+    value_type: Pointer, own_type: int, decoder: int, index_converter: int, converter: int,
+    n_columns: int,
     all_columns: Pointer, all_values: Pointer, all_sums: Pointer, room: int, taken: Pointer,
     n_marks: int, rows: Pointer, count: int, grain: int,
     indptr: Pointer, indices: Pointer, data: Pointer, lengths: Pointer,
@@ -155,8 +156,9 @@ def _read_parts(
     parts, mine = (table, runs, n_runs, maps, chosen), atomic_add(taken, room)
     columns, values = advance(all_columns, mine), advance(all_values, mine)
     sums = advance(all_sums, mine) if address(all_sums) else all_sums
-    room_for = (on_stack(maps, RUN), on_stack(bits_type, RUN), on_stack(value_type, RUN))
-    buffers = (room_for[0], room_for[1], room_for[2], half, own_type)
+    readers = (own_type, decoder, index_converter, converter)
+    cursor, bits = on_stack(rows, 2), on_stack(value_type, RUN)
+    run_indices, run_values = on_stack(maps, RUN), on_stack(value_type, RUN)
     marks, used = np.zeros(n_marks, np.uint64), np.zeros(n_marks // 64 + 1, np.uint64)
     bitmap = (marks, np.empty(n_marks, np.uint32), used)
     own_runs, source_rows = on_stack(rows, _GRAIN), on_stack(rows, _GRAIN)
@@ -172,11 +174,13 @@ def _read_parts(
                     prefetch(at(ahead[2] + step, uint8))
             slot, run = first + k, advance(runs, own_runs[k] * RUN_FIELDS)
             source, n = line_of(parts, own_runs[k]), 0
-            start, length, cursor = open_entries(source, source_rows[k])
-            length = length if indptr[slot + 1] > indptr[slot] else 0
+            length = length_of(source, source_rows[k]) if indptr[slot + 1] > indptr[slot] else 0
             for done in range(0, length, RUN):
                 size = min(RUN, length - done)
-                stored, x, cursor = next_entries(source, start, done, size, cursor, buffers)
+                stored, x = next_entries(
+                    source, source_rows[k], done, size, readers,
+                    cursor, run_indices, bits, run_values,
+                )  # fmt: skip
                 to_columns, to_values = advance(columns, n), advance(values, n)
                 if run[MAP] >= 0:
                     targets = advance(maps, run[MAP])
@@ -185,17 +189,12 @@ def _read_parts(
                     copy_bytes(to_columns, stored, size * item_size(stored))
                     copy_bytes(to_values, x, size * item_size(x))
                     n += size
-            to = advance(indices, indptr[slot]), advance(data, indptr[slot])
-            n = _write_sorted(columns, values, n, sums, bitmap, to[0], to[1])
-            if run[COPIES] >= 0:  # after the sums, so that each copy is one more entry
-                for entry in range(n):
-                    columns[entry], values[entry] = to[0][entry], to[1][entry]
-                entry = 0
-                while entry < n:
-                    columns[n], values[n] = maps[run[COPIES] + columns[entry]], values[entry]
-                    n, entry = n + (columns[n] < n_columns), entry + 1
-                n = _write_sorted(columns, values, n, sums, bitmap, to[0], to[1])
-            lengths[slot] = n
+            entry = 0 if run[COPIES] >= 0 else n
+            while entry < n:  # each copy joins the end of the row, and may have a copy in turn
+                columns[n], values[n] = maps[run[COPIES] + columns[entry]], values[entry]
+                n, entry = n + (columns[n] < n_columns), entry + 1
+            to_indices, to_data = advance(indices, indptr[slot]), advance(data, indptr[slot])
+            lengths[slot] = _write_sorted(columns, values, n, sums, bitmap, to_indices, to_data)
         first, last = claim(work, count, grain)
 
 

@@ -72,14 +72,16 @@ class ColumnMap:
         return int(np.bincount(self.targets[self.targets < self.n_columns]).max(initial=1))
 
     @cached_property
-    def n_copies(self) -> int:
-        """How many columns repeat another. A row gains at most this many entries."""
-        return 0 if self.copies is None else int((self.copies < self.n_columns).sum())
+    def gain(self) -> int:
+        """The most entries that repeated columns add to a row, before any are added up."""
+        if self.copies is None:
+            return 0
+        return self.most_terms * int((self.copies < self.n_columns).sum())
 
     @cached_property
     def effects(self) -> tuple[bool, bool, bool]:
         """Whether it drops columns, adds some up and repeats some. If not, lengths are kept."""
-        return bool((self.targets == self.n_columns).any()), self.most_terms > 1, self.n_copies > 0
+        return bool((self.targets == self.n_columns).any()), self.most_terms > 1, self.gain > 0
 
     @cached_property
     def is_identity(self) -> bool:

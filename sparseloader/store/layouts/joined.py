@@ -74,7 +74,7 @@ class Joined(Layout):
     def nnz(self) -> int:  # type: ignore[override]
         if self.chosen is not None:
             return int(self._lengths.sum(dtype=np.int64))
-        gains = np.diff(self.starts) @ self._n_copies
+        gains = np.diff(self.starts) @ self._gains
         return sum(part.nnz for part in self.parts) + int(gains)
 
     @cached_property
@@ -136,14 +136,14 @@ class Joined(Layout):
         return rows if self.chosen is None else self.chosen[rows].astype(np.int64)
 
     @cached_property
-    def _n_copies(self) -> np.ndarray:
-        return np.array([0 if own is None else own.n_copies for own in self.maps])
+    def _gains(self) -> np.ndarray:
+        return np.array([0 if own is None else own.gain for own in self.maps])
 
     @cached_property
     def _lengths(self) -> np.ndarray:
         """The most entries that each row may have, mostly in a byte or two."""
         pieces = [np.zeros(0, np.uint8)]
-        for part, gain in zip(self.parts, self._n_copies.tolist(), strict=True):
+        for part, gain in zip(self.parts, self._gains.tolist(), strict=True):
             for start in range(0, part.n_rows, _STEP):
                 lengths = part.lengths(np.arange(start, min(start + _STEP, part.n_rows))) + gain
                 pieces.append(lengths.astype(np.min_scalar_type(lengths.max())))
@@ -207,7 +207,7 @@ class Joined(Layout):
         stacks, stack_of, place_in_stack = self._stacks
 
         sources: list[Source] = []
-        source, lengths = np.empty_like(rows), self._n_copies[part]
+        source, lengths = np.empty_like(rows), self._gains[part]
         for number in np.unique(stack_of[part]):
             stack, own = stacks[number], np.flatnonzero(stack_of[part] == number)
             members = place_in_stack[part[own]]

@@ -27,7 +27,7 @@ class Mapped(Layout):
     ) -> None:
         self.base, self.columns, self.value_type = base, columns, value_type
         self.n_rows, self.n_columns, self.nbytes = base.n_rows, columns.n_columns, base.nbytes
-        self.nnz = base.nnz + base.n_rows * columns.n_copies
+        self.nnz = base.nnz + base.n_rows * columns.gain
         self.device, self.on_disk, self.is_spread = base.device, base.on_disk, base.is_spread
         self.exact_lengths = base.exact_lengths and not any(columns.effects)
         self._maps = maps or Maps([columns], [None], map_type(self.n_columns, base.n_columns))
@@ -53,7 +53,7 @@ class Mapped(Layout):
         return host_offsets(self.lengths(np.arange(self.n_rows)))
 
     def lengths(self, rows: np.ndarray) -> np.ndarray:
-        return self.base.lengths(rows) + self.columns.n_copies
+        return self.base.lengths(rows) + self.columns.gain
 
     def in_epoch(self, epoch: int) -> Mapped:
         return self._over(self.base.in_epoch(epoch))
@@ -69,7 +69,7 @@ class Mapped(Layout):
 
     def read(self, rows: np.ndarray | slice, allocate: Allocate | None = None) -> Csr:
         csr = self.base.read(rows, allocate)
-        lengths = np.diff(Plain(csr).offsets) + self.columns.n_copies
+        lengths = np.diff(Plain(csr).offsets) + self.columns.gain
         return self._through_map(csr, lengths).read(slice(0, csr.n_rows), allocate)
 
     def read_at(self, index: Tensor, indptr: Tensor, nnz: int, allocate: Allocate | None) -> Csr:
@@ -78,7 +78,7 @@ class Mapped(Layout):
     def read_through(
         self, form: Form, index: Tensor, indptr: Tensor, nnz: int, allocate: Allocate | None
     ) -> tuple[Csr, Form]:
-        gain = self.columns.n_copies
+        gain = self.columns.gain
         own = offsets_of((indptr.diff() - gain).clamp_(min=0)) if gain else indptr
         csr, form = self.base.read_through(form, index, own, nnz, allocate)
         every = torch.arange(len(index), device=self.device)

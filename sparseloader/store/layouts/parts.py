@@ -16,7 +16,6 @@ from ...kernels.form import Form
 from ...kernels.interface import Gather
 from ...kernels.memory import upload
 from ...kernels.parts import Parts, Source, table_of
-from ...kernels.portable import parts as portable_parts
 from ...kernels.torch_private import stream_handle
 from .column_map import ColumnMap
 from .interface import Allocate, Layout, host_offsets
@@ -104,7 +103,7 @@ class PartRows(Layout):
     def read_at(self, index: Tensor, indptr: Tensor, nnz: int, allocate: Allocate | None) -> Csr:
         backend, room = kernels.backend_for(self.device), self._new_rows(indptr, nnz, allocate)
         lengths = torch.empty_like(index)
-        portable_parts.read_parts(self.parts, index, room, lengths)
+        backend.read_parts(self.parts, index, room, lengths)
         if self.exact_lengths:
             return room
         out = self._new_rows(offsets_of(lengths), nnz, allocate)
@@ -115,7 +114,7 @@ class PartRows(Layout):
 
     def gather(self, form: Form, dtype: torch.dtype, real: torch.dtype) -> Gather | None:
         """A gather that scatters each entry to its column, unless some are added or repeated."""
-        gather, parts = portable_parts.gather_parts, self.parts
+        gather, parts = kernels.backend_for(self.device).gather_parts, self.parts
         if gather is None or parts.adds or parts.repeats:
             return None
         return gather(parts, form, dtype, real)
