@@ -3,43 +3,84 @@
 from __future__ import annotations
 
 import json
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 _PLACES = {"gpu": "GPU", "gpus": "each GPU", "host": "host", "disk": "disk"}
+_LISTED_PARTS = 20
+_StorageOptions = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--storage-options",
+        "--storage-option",
+        help="For URLs: NAME=VALUE, as in anon=true, or a JSON object. Repeatable.",
+    ),
+]
 
 
 def info(
-    path: Annotated[Path, typer.Argument(help="A file or folder of any supported format.")],
+    path: Annotated[str, typer.Argument(help="A file, folder or URL of any supported format.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
+    storage_options: _StorageOptions = None,
 ) -> None:
-    """Show the matrices and annotations of a file or store, and which memory they fit."""
+    """Show the matrices and annotations of a file, store or corpus, and which memory they fit."""
     from ..io.describing import describe
 
-    description = describe(path.expanduser())
+    description = describe(_located(path, storage_options))
     print(json.dumps(description, indent=2) if as_json else report(description))
     if any("error" in matrix for matrix in description["matrices"]):
         raise typer.Exit(1)
 
 
-def verify(store: Annotated[Path, typer.Argument(help="A store folder.")]) -> None:
-    """Check every byte of a store folder."""
+def verify(
+    store: Annotated[str, typer.Argument(help="A store folder or a corpus, or its URL.")],
+    storage_options: _StorageOptions = None,
+) -> None:
+    """Check every byte of a store folder, or of each part of a corpus."""
+    from ..errors import FormatError, listing
     from ..folder.manifest import file_entries
-    from ..io.opening import Options, as_folder
+    from ..folder.reading import Folder
+    from ..io import formats
+    from ..io.corpus import open_parts
 
-    folder = as_folder(store, Options())
-    if folder is None:
-        raise ValueError(f"{store} is not a store folder. `sparseloader convert` makes one.")
-    folder.verify()
-    files = file_entries(folder.manifest).values()
-    n_bytes = sum(file["bytes"] for file in files)
-    print(
-        printable(
-            f"{store}: OK. The manifest and all {n_bytes:,} bytes of {len(files)} files are intact."
-        )
-    )
+    place = _located(store, storage_options)
+    is_file = isinstance(place, Path) and place.is_file()
+    reader, readable = (None, place) if is_file else formats.identify(place)
+    if reader is formats.STORE:
+        folders, manifests = {"": Folder.open(readable)}, "manifest"
+        folders[""].verify()
+    elif reader is formats.CORPUS:
+        folders, damaged = open_parts(readable), []
+        manifests = f"manifests of its {len(folders):,} parts"
+        for name, folder in folders.items():
+            try:
+                folder.verify()
+            except FormatError as error:  # one run names all that must be copied again
+                print(f"error: {printable(str(error))}", file=sys.stderr)
+                damaged.append((name, error))
+        if damaged:
+            raise FormatError(
+                f"{len(damaged):,} of its {len(folders):,} parts failed: "
+                f"{listing((name for name, _ in damaged), 50)}. The first: {damaged[0][1]}",
+                source=place,
+            )
+    else:
+        raise ValueError(f"{place} is not a store folder. `sparseloader convert` makes one.")
+    sizes = [f["bytes"] for one in folders.values() for f in file_entries(one.manifest).values()]
+    found = f"The {manifests} and all {sum(sizes):,} bytes of {len(sizes):,} files are intact."
+    print(printable(f"{place}: OK. {found}"))
+
+
+def _located(path: str, flags: list[str] | None) -> Any:
+    from ..errors import spelling_flags
+    from ..io.opening import locations_of
+    from .lists import storage_options
+
+    with spelling_flags():
+        return locations_of(path, storage_options(flags))[0]
 
 
 def printable(text: str) -> str:
@@ -54,11 +95,25 @@ def report(description: dict[str, Any]) -> str:
     size = description["disk_bytes"]
     lines = [f"{description['path']}: {description['format']}"]
     lines[0] += "" if size is None else f", {format_bytes(size)} on disk"
+    if parts := description.get("parts"):
+        lines += ["", f"{len(parts):,} part{'s' * (len(parts) > 1)}", *_part_lines(parts)]
     for matrix in description["matrices"]:
         title = ", ".join(f"{name}={value!r}" for name, value in matrix["choice"].items())
         details = [matrix["error"]] if "error" in matrix else _details(matrix)
         lines += ["", title or "matrix", *(f"  {line}" for line in details)]
     return "\n".join(printable(line).replace("\n", r"\n") for line in lines)
+
+
+def _part_lines(parts: list[dict[str, Any]]) -> list[str]:
+    shown = parts[:_LISTED_PARTS]
+    width = max(len(part["name"]) for part in shown)
+    lines = [
+        "  {name:<{width}}  {shape[0]:,} x {shape[1]:,}, {nnz:,} non-zeros, {stored_as} "
+        "{value_type}".format(**part, width=width)
+        for part in shown
+    ]
+    n_more = len(parts) - len(shown)
+    return lines + [f"  and {n_more:,} more, which --json lists"] * bool(n_more)
 
 
 def _details(matrix: dict[str, Any]) -> list[str]:

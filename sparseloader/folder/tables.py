@@ -99,9 +99,6 @@ class TableReader(PieceReader):
     def is_numbered(self) -> bool:
         return "range" in self.description
 
-    def __call__(self, names: None) -> None:
-        self.verify()
-
     def verify(self) -> None:
         """Check every byte, and that every value can be read."""
         self.values.check()

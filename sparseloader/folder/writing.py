@@ -68,12 +68,12 @@ def write_folder(source: Source, folder: Path, packed: bool, progress: Progress)
         arrays = {"indptr": offsets}
         arrays |= _write_packed(counted("Packing", plain), Packer(survey), folder)
         for array in entries:
-            array.path.unlink()
+            (folder / array.path.name).unlink()
         entries, offsets = [arrays["words"]], arrays["word_offsets"]
     # From the finished files, since the type of the values is known only at the end.
     checksums = [_write_checksums(folder / "rows", entries, offsets.read())]
     checksums += [
-        _write_checksums(array.path.with_suffix(""), [array], None)
+        _write_checksums((folder / array.path.name).with_suffix(""), [array], None)
         for array in obsm
         if array.nbytes > rows.RESIDENT_OBSM_BYTES
     ]

@@ -9,13 +9,16 @@ from typing import Any
 import numpy as np
 
 from ..errors import FormatError, warn
+from ..folder.locations import Location
 from ..folder.reading import Folder
-from ..folder.replacing import staged
+from ..folder.replacing import OccupiedError, staged
 from ..folder.rows import DiskArray, OnDisk
+from ..folder.tables import TableReader
 from ..folder.writing import Progress, write_folder
 from ..kernels.csr import accumulator_type
 from ..store.store import CSRStore
-from .opening import Options, as_folder, as_path, is_packed, is_path, open_source, paths_of
+from . import formats
+from .opening import Options, as_path, is_path, open_inputs, paths_of
 from .source import Source
 
 _SAMPLE = 256
@@ -44,16 +47,17 @@ def convert(
     source
         Anything that `load` takes, or a store.
     out
-        The folder to make.
+        The folder to make. Inside a corpus it becomes a part, unless that corpus is the source.
     overwrite
         Replace `out` if it is a store folder. An input or any other folder is never replaced.
         A store that still reads from `out` may replace it only if nothing of it is lost.
     packed
-        Write the packed layout. By default a store or its folder keeps its own layout, and any
-        other source is plain.
+        Write the packed layout. By default a store or its folder keeps its own layout, a corpus
+        is packed if all its parts are, and any other source is plain.
     **options
-        As for `load`: `matrix`, `join`, `columns`, `missing`, `obs`, `var`, `obsm`, `modality`,
-        `genome`, `feature_types`, `transpose`, `zero_based` and `n_columns`.
+        As for `load`: `matrix`, `where`, `var_key`, `duplicates`, `join`, `columns`, `missing`,
+        `obs`, `var`, `obsm`, `storage_options`, `modality`, `genome`, `feature_types`,
+        `transpose`, `zero_based` and `n_columns`.
 
     Returns
     -------
@@ -80,19 +84,53 @@ def write_store(
     packed: bool | None,
     progress: Progress,
 ) -> Path:
-    if packed is None:
-        packed = is_packed(source, as_folder(source, options))
-    inputs = [*paths_of(source), *_inputs_in_use(source, options, out)]
-    with staged(out, overwrite, inputs) as (folder, scratch):
+    paths = paths_of(source)
+    _refuse_place_in_corpus(out, paths)
+    with staged(out, overwrite, [*paths, *_inputs_in_use(source, options, out)]) as (
+        folder,
+        scratch,
+    ):
         if out.suffix.lower() in _OTHER_SUFFIXES:
             warn(
                 f"{out} will be a store folder, which only sparseloader opens, and not a "
                 f"{out.suffix} file. Call it {out.with_suffix('.store').name!r}, or for another "
                 "format go through load(...).to_anndata(), as in .to_anndata().write_h5ad(path)."
             )
-        opened = open_source(source, options, scratch)
-        write_folder(opened, folder, bool(packed), progress)
+        for item in source if isinstance(source, list | tuple) else [source]:
+            if isinstance(item, CSRStore):
+                _read_tables_at_risk(item, out)
+        inputs = open_inputs(source, options, scratch)
+        is_packed = inputs.is_packed if packed is None else bool(packed)
+        write_folder(inputs.as_source(), folder, is_packed, progress)
     return out
+
+
+def _refuse_place_in_corpus(out: Path, inputs: list[Path]) -> None:
+    around = set(out.resolve().parents)
+    for path in inputs:
+        if (
+            path.resolve() in around
+            and path.is_dir()
+            and formats.identify(path)[0] is formats.CORPUS
+        ):
+            raise OccupiedError(
+                f"{out} is inside the input {path}, a corpus, whose rows it would hold a second "
+                "time. Choose a path outside it."
+            )
+
+
+def _read_tables_at_risk(store: CSRStore, out: Path) -> None:
+    """A store keeps its annotations if it is saved over their folder. So does one that is in
+    memory and no corpus, if that folder is removed afterwards. Other tables are streamed."""
+    needs_no_folder = not store._matrix.layout.on_disk and not store._matrix.parts
+    for table in (store._obs, store._var):
+        readers = (leaf for leaf in table.reader.leaves if isinstance(leaf, TableReader))
+        if needs_no_folder or any(_is_same(r.values.path.parent, out) for r in readers):
+            _ = table.frame
+
+
+def _is_same(place: Location, out: Path) -> bool:
+    return isinstance(place, Path) and place.exists() and out.exists() and place.samefile(out)
 
 
 def _inputs_in_use(source: Any, options: Options, out: Path) -> list[Path]:
@@ -107,8 +145,8 @@ def _inputs_in_use(source: Any, options: Options, out: Path) -> list[Path]:
     except (FormatError, OSError):  # no store, so `staged` can tell whether it is in the way
         return _folders(source)
     shard = source._matrix.shard
-    is_own_share = shard is not None and shard.digest == old.digest
-    is_read = any(path.exists() and path.samefile(out) for path in _folders(source))
+    is_own_share = shard is not None and shard.digest.startswith(old.digest)
+    is_read = any(_is_same(path, out) for path in _folders(source))
     if (is_own_share or is_read) and _loses_some(source, options, old):
         return [out]
     return [] if is_read else _folders(source)
@@ -118,7 +156,8 @@ def _folders(store: CSRStore) -> list[Path]:
     """The store folders from which a store still reads its rows or `obsm`."""
     arrays = [own for array in store._obsm.values() for own in getattr(array, "arrays", [array])]
     parts: list[Any] = [*store._matrix.layout.leaves, *arrays]
-    return [part.path for part in parts if isinstance(part, OnDisk | DiskArray)]
+    places = (part.path for part in parts if isinstance(part, OnDisk | DiskArray))
+    return [place for place in places if isinstance(place, Path)]
 
 
 def _loses_some(store: CSRStore, options: Options, old: Folder) -> bool:
@@ -127,9 +166,8 @@ def _loses_some(store: CSRStore, options: Options, old: Folder) -> bool:
     if layout.on_disk and not isinstance(layout, OnDisk):  # a corpus, or chosen rows or columns
         return True
     is_copy = not layout.on_disk and store._matrix.shard is None
-    chooses = any(
-        getattr(options, name, None) is not None for name in ("columns", "where", "var_key")
-    )
+    choices = options.columns, options.where, options.var_key, options.duplicates
+    chooses = any(choice is not None for choice in choices)
     if not is_copy and (chooses or np.less(store.shape, old.shape).any()):
         return True
     chosen = options.request().obsm

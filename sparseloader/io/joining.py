@@ -59,6 +59,10 @@ class _JoinedObs(PieceReader):
     def is_numbered(self) -> bool:
         return self._stacked.is_numbered
 
+    @property
+    def leaves(self) -> list[PieceReader]:
+        return self._stacked.leaves
+
     def pieces(self, names: Names, rows: np.ndarray | None, index: bool) -> Iterator[pd.DataFrame]:
         names = self.names if names is None else list(names)
         stored = [self._stored[name] for name in names]

@@ -47,6 +47,8 @@ class Request:
     shared_obsm: tuple[str, ...] = ()
     #: Whether `obs` is used up while the file is sure to be there, so that it may stay in the file.
     streams_obs: bool = False
+    #: The same for `var`, where only the names of its columns are wanted.
+    streams_var: bool = False
 
 
 @dataclass(frozen=True, eq=False)

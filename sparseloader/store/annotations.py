@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import UserDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,9 +21,7 @@ class Table:
     #: Whether `concat_obs` made its column "part".
     names_parts = False
 
-    def __init__(
-        self, kind: str, source: pd.DataFrame | PieceReader, names: Sequence[str] = ()
-    ) -> None:
+    def __init__(self, kind: str, source: pd.DataFrame | PieceReader) -> None:
         self.kind, self._source = kind, source
         self.length = len(source) if isinstance(source, pd.DataFrame) else source.length
 

@@ -31,6 +31,11 @@ class PieceReader(ABC):
         """Whether the whole table has a `RangeIndex`."""
         return False
 
+    @property
+    def leaves(self) -> list[PieceReader]:
+        """The readers in which its rows really are."""
+        return [self]
+
     @abstractmethod
     def pieces(self, names: Names, rows: np.ndarray | None, index: bool) -> Iterator[pd.DataFrame]:
         """The columns `names` of the `rows`, in one frame or more. None stands for all.
@@ -82,6 +87,10 @@ class Taken(PieceReader):
     @property
     def names(self) -> list[Any]:
         return self.whole.names
+
+    @property
+    def leaves(self) -> list[PieceReader]:
+        return self.whole.leaves
 
     def may_mix_types(self, name: Any) -> bool:
         return self.whole.may_mix_types(name)

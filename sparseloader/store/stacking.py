@@ -86,6 +86,10 @@ class Stacked(PieceReader):
     def is_numbered(self) -> bool:
         return all(self._tables[at].is_numbered for at in self._filled)
 
+    @property
+    def leaves(self) -> list[PieceReader]:
+        return [leaf for table in self._tables for leaf in table.leaves]
+
     def pieces(self, names: Names, rows: np.ndarray | None, index: bool) -> Iterator[pd.DataFrame]:
         names = self.names if names is None else list(names)
         stored = list(dict.fromkeys(self._stored[name] for name in names if name != self._label))

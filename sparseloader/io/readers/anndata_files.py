@@ -52,10 +52,13 @@ def _read(opened: Opener, path: Path, request: Request, modality: str | None = N
         if request.matrix == "raw" and "raw" in root:
             nodes.encoding(root["raw"])
         var_path = where.replace("X", "var") if request.matrix == "raw" else "var"
-        obs = _StreamedObs.of(opened, path, modality, root) if request.streams_obs else None
         obs, var = (
-            obs or _read_table("obs", root, "obs", path),
-            _read_table("var", root, var_path, path),
+            (_Streamed.of(kind, opened, path, modality, root, key) if streams else None)
+            or _read_table(kind, root, key, path)
+            for kind, key, streams in (
+                ("obs", "obs", request.streams_obs),
+                ("var", var_path, request.streams_var),
+            )
         )
         expected = None if obs is None or var is None else (obs.length, var.length)
         matrix = stored_matrix(root[where], expected)
@@ -169,27 +172,30 @@ def _table(kind: str, table: Table | None, shape: tuple[int, int], axis: int) ->
 
 
 @dataclass(frozen=True, eq=False)
-class _StreamedObs(PieceReader):
-    """An `obs` that stays in its file."""
+class _Streamed(PieceReader):
+    """A table that stays in its file."""
 
     opened: Opener
     path: Path
     modality: str | None
+    key: str
     length: int
     kept: tuple[str, ...]
 
     @classmethod
-    def of(cls, opened: Opener, path: Path, modality: str | None, root: Any) -> Table | None:
+    def of(
+        cls, kind: str, opened: Opener, path: Path, modality: str | None, root: Any, key: str
+    ) -> Table | None:
         """None for the forms that are read whole: one array, no index, or a name used twice."""
-        if "obs" not in root or not nodes.is_group(root["obs"]):
+        if key not in root or not nodes.is_group(root[key]):
             return None
         with blaming(path, "pandas"):
-            frame = OpenFrame(root["obs"])
+            frame = OpenFrame(root[key])
             if not frame.length or len(set(frame.names)) < len(frame.names):
                 return None
             columns = frame.columns(None, partial(_leave_out, path))
         kept = tuple(sys.intern(str(name)) for name, _ in columns)
-        return Table("obs", cls(opened, path, modality, frame.length, kept))
+        return Table(kind, cls(opened, path, modality, key, frame.length, kept))
 
     @property
     def names(self) -> list[Any]:
@@ -203,7 +209,7 @@ class _StreamedObs(PieceReader):
             with zarr_tree.quietly():
                 file = stack.enter_context(self.opened(self.path))
                 stack.enter_context(blaming(self.path, "pandas"))
-                frame = OpenFrame(nodes.child(_modality(file, self.modality), "obs"))
+                frame = OpenFrame(nodes.child(_modality(file, self.modality), self.key))
                 if frame.length != self.length or not set(self.kept) <= set(frame.names):
                     raise FormatError("the file changed while it was being read")
                 columns = frame.columns(self.kept if names is None else names)
