@@ -44,7 +44,7 @@ class Input:
     @property
     def keeps_entries(self) -> bool:
         """Whether the chosen rows keep all of their entries, and gain none."""
-        return self.columns is None or self.columns.keeps_lengths
+        return self.columns is None or not any(self.columns.effects)
 
     @property
     def stored(self) -> int | None:

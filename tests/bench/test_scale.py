@@ -17,7 +17,8 @@ def test_a_tiny_run_checks_and_reports_every_step(monkeypatch):
     assert list(large.seconds)[1:] == list(scale._STEPS)
     assert "10 parts: open" in many.seconds
     for figures in (*large.figures().values(), *many.figures().values()):
-        assert figures["seconds"] > 0 and figures["peak memory, MB"] > 100
+        assert figures["seconds"] > 0
+        assert figures["peak memory, MB"] > 100
 
 
 def test_parts_in_the_wrong_order_fail_the_check(tmp_path):

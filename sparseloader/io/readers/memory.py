@@ -78,7 +78,8 @@ def _read_store(source: CSRStore, request: Request) -> Source:
         choose("matrix", request.matrix, ["X"])
         obsm = choose_obsm(request.obsm, source._obsm)
     tables = source._obs.copy(), source._var.copy()
-    return Source("the CSRStore", source.shape, blocks, matrix.layout.nnz, *tables, obsm)
+    stored = matrix.layout.nnz if matrix.layout.exact_lengths else None
+    return Source("the CSRStore", source.shape, blocks, stored, *tables, obsm)
 
 
 def _read_anndata(adata: Any, request: Request) -> Source:
