@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import sparseloader as sl
+from tests.loader import screens
 from tests.loader.stores import flat, labelled, rows_of
 from tests.torchrun import torchrun
 
@@ -169,3 +170,55 @@ def test_two_ranks_under_fabric(reports, store):
         loader = bare(store, rank=rank, world_size=2)
         assert report["fabric"] == [rows_of(loader), rows_of(loader)]
         assert report["fabric, tensor"] == rows_of(bare(store))
+
+
+class SetRecorder(Recorder):
+    def training_step(self, batch):
+        self.trained += screens.units_of([batch])
+        return self.linear(batch["X"] - batch["control"]["X"])[batch["mask"]].square().mean()
+
+    def validation_step(self, batch):
+        if not self.trainer.sanity_checking:
+            self.validated += batch["index"][batch["mask"]].tolist()
+
+
+@pytest.mark.filterwarnings("ignore:Be aware that when using `ckpt_path`, callbacks")
+def test_sets_with_held_out_perturbations(tmp_path):
+    def run(checkpoint=None, **options):
+        sets, model = sl.Sets("pert", 4, control=screens.CONTROL), SetRecorder()
+        module = data(
+            screens.screen(),
+            8,
+            obs="pert",
+            groups="pert",
+            sampler=sets,
+            balance="pert",
+            shares="equal",
+        )
+        trainer(**options).fit(model, datamodule=module, ckpt_path=checkpoint)
+        return model, module
+
+    whole, module = run(callbacks=saver(tmp_path, every_n_train_steps=2))
+    train, validation, _ = module.rows
+    assert sorted(whole.validated) == sorted(validation.tolist() * 3)
+    assert set(flat(whole.trained)) <= set(train)
+    perts = screens.OBS["pert"]
+    assert set(perts[train]) & set(perts[validation]) == {"ctrl"}
+    assert run(tmp_path / "2.ckpt")[0].trained == whole.trained[16:]
+
+
+def test_a_function_makes_each_parts_sampler(store):
+    class Pairs:
+        def __init__(self, rows):
+            self.pairs = np.c_[rows[:-1], rows[1:]]
+
+        def __len__(self):
+            return len(self.pairs)
+
+        def rows(self, units, epoch):
+            return self.pairs[units]
+
+    module = data(store, 200, sampler=Pairs)
+    (batch,) = module.val_dataloader()
+    assert batch["index"][:, 1].tolist() == module.rows[1][1:].tolist()
+    assert module.categories == {"kind": ["a", "b", "c"]}

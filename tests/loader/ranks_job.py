@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 import sparseloader as sl
+from tests.loader import screens
 from tests.loader.stores import labelled, rows_of, shard_of
 from tests.torchrun import report
 
@@ -96,13 +97,39 @@ def shards(store):
     return result | {"split": [numbers[part].tolist() for part in parts]}
 
 
+def sets_of_shards():
+    rank = dist.get_rank()
+    shard = shard_of(screens.screen(), rank, dist.get_world_size())
+    sets = sl.Sets("pert", 4, control=screens.CONTROL)
+    first, second = (
+        sl.SparseLoader(shard, 4, shuffle=True, sampler=sets, obs="number") for _ in range(2)
+    )
+    batches = list(islice(first, 2))
+    state = first.state_dict()
+    second.load_state_dict(state)
+    batches += second
+    result = {
+        "own": shard.row_ids.tolist(),
+        "state": state,
+        "numbers": [batch["number"][batch["mask"]].tolist() for batch in batches],
+        "controls": [batch["control"]["number"].ravel().tolist() for batch in batches],
+    }
+    try:  # only rank 1 lacks controls
+        sl.SparseLoader(shard, sampler=sets, rows=(shard.obs["pert"] != "ctrl") | (rank != 1))
+    except ValueError as error:
+        result["error"] = str(error)
+    return result
+
+
 def main(phase):
     store, _ = labelled()
     early = sl.SparseLoader(store, 10, shuffle=True)  # built before there is a group
     dist.init_process_group("gloo")
     batch_size = GLOBAL_BATCH // dist.get_world_size()
     result = {"resumed": train(store, batch_size, phase), "whole run": train(store, batch_size)}
-    report(result | whole_stores(store, early) | {"shards": shards(store)})
+    report(
+        result | whole_stores(store, early) | {"shards": shards(store), "sets": sets_of_shards()}
+    )
 
 
 if __name__ == "__main__":

@@ -69,3 +69,18 @@ def test_a_group_stays_in_one_part_on_all_shards(ranks):
     assert sorted([*train, *test]) == EVERY_ROW
     assert not set(train // 4) & set(test // 4)
     assert abs(len(test) - 31) <= 4
+
+
+def test_shards_make_their_own_sets_in_equally_many_steps(ranks):
+    results = [rank["sets"] for rank in ranks]
+    for result in results:
+        assert flat(result["numbers"]) == result["own"]
+        assert set(flat(result["controls"])) < set(result["own"])
+        assert (len(result["numbers"]), result["state"]) == (
+            len(results[0]["numbers"]),
+            results[0]["state"],
+        )
+
+
+def test_every_rank_is_told_that_one_shard_lacks_controls(ranks):
+    assert all(f"shard 1 of {len(ranks)}, there is no control" in r["sets"]["error"] for r in ranks)
