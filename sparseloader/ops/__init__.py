@@ -2,6 +2,7 @@
 
 from .decomposition import pca
 from .interpolation import interpolate
+from .medians import column_medians
 from .products import matmul
 from .slices import map_slices
 from .statistics import aggregate, column_stats, row_stats
@@ -9,6 +10,7 @@ from .variability import highly_variable
 
 __all__ = [
     "aggregate",
+    "column_medians",
     "column_stats",
     "highly_variable",
     "interpolate",
