@@ -1,8 +1,11 @@
 """Binomial thinning, as kernels/thinning.py defines it.
 
-A run of a row's draws is hashed in vectors. Each small count is then compared with its line of the
-table in one step, and written whether or not anything is left of it: the place only moves on if
-so. Nothing branches on a draw, but for the few counts of which eight or more are drawn.
+A row is worked on a run of entries at a time. No step branches on a single draw, which would be
+mispredicted:
+
+1. All are hashed, and the counts of up to 4, which are most of them, are drawn. This is in vectors.
+2. The others are found by a bit mask. A small one is compared with its line of the table at once.
+3. Those of which anything is left are found by a mask too, and written out.
 
 Threads write each row at the start of its room. The gaps between rows are closed afterwards.
 """
@@ -34,7 +37,7 @@ from ..thinning import (
 )
 from .compiler import claim, launch
 from .draws import draw, row_key
-from .intrinsics import Pointer, address, advance, on_stack, reinterpret
+from .intrinsics import Pointer, address, advance, in_range, on_stack, reinterpret, trailing_zeros
 from .numbers import inlined
 from .threads import threads_for
 from .transform import prefetch_run
@@ -42,6 +45,8 @@ from .transform import prefetch_run
 _GRAIN = 8
 _RUN = 256
 _LANES = 8
+#: Marks an entry that is yet to be drawn.
+_WAITING = 0xFFFF_FFFF
 _TABLE = TABULATED * TABULATED
 _UNSIGNED = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32}
 
@@ -69,7 +74,8 @@ def _thin(
     offsets: Pointer, out_indices: Pointer, out_data: Pointer, lengths: Pointer,
 ) -> None:  # fmt: skip
     """`words` is null, and only gives the type of the buffers."""
-    above, uniform, tabulated = on_stack(words, _TABLE), on_stack(words, _RUN), -1
+    above, tabulated = on_stack(words, _TABLE), -1
+    uniform, drawn = on_stack(words, _RUN), on_stack(words, _RUN)
     first, last = claim(work, count, _GRAIN)
     while first < last:
         for slot in range(first, last):
@@ -91,17 +97,56 @@ def _thin(
                 prefetch_run(data, ahead + done, ahead + done + size)
                 for k in range(size):
                     uniform[k] = draw(own_key, columns[k]) >> uint32(1)
-                for k in range(size):
-                    n, column = int64(counts[k]), columns[k]
-                    if n < TABULATED:
-                        drawn = _look_up(advance(above, n * TABULATED), uniform[k])
-                    else:
-                        drawn = _large(n, rate, row_key(int64(own_key), int64(column), THIN))
-                    drawn = n - drawn if is_rest else drawn
-                    out_indices[at], out_data[at] = column, drawn
-                    at += drawn != 0
+                _draw_few(drawn, uniform, counts, size, above, is_rest)
+                _draw_others(drawn, uniform, columns, counts, size, own_key, above, rate, is_rest)
+                for block in range(0, size, 64):
+                    left = ~in_range(advance(drawn, block), uint32(0), uint32(0))
+                    while left:
+                        k = block + trailing_zeros(left)
+                        out_indices[at], out_data[at] = columns[k], drawn[k]
+                        at, left = at + 1, left & left - uint64(1)
             lengths[slot] = at - offsets[slot]
         first, last = claim(work, count, _GRAIN)
+
+
+@inlined
+def _draw_few(
+    drawn: Pointer, uniform: Pointer, counts: Pointer, size: int, above: Pointer, is_rest: bool
+) -> None:
+    """Draw the counts of up to 4, whose lines fit in registers."""
+    two, three = advance(above, 2 * TABULATED), advance(above, 3 * TABULATED)
+    four, zero = advance(above, 4 * TABULATED), uint32(0)
+    a1, a2, a3, a4 = above[TABULATED], two[0], three[0], four[0]
+    b2, b3, b4, c3, c4, d4 = two[1], three[1], four[1], three[2], four[2], four[3]
+    for k in range(size):
+        n, u = uint32(counts[k]), uniform[k]
+        a = a4 if n > 3 else a3 if n > 2 else a2 if n > 1 else a1
+        b = b4 if n > 3 else b3 if n > 2 else b2 if n > 1 else zero
+        c = c4 if n > 3 else c3 if n > 2 else zero
+        d = d4 if n > 3 else zero
+        value = uint32(uint32(u < a) + uint32(u < b) + uint32(u < c) + uint32(u < d))
+        value = uint32(n - value) if is_rest else value
+        drawn[k] = uint32(_WAITING) if n > 4 else value
+
+
+@inlined
+def _draw_others(
+    drawn: Pointer, uniform: Pointer, columns: Pointer, counts: Pointer, size: int, key: Any,
+    above: Pointer, rate: int, is_rest: bool,
+) -> None:  # fmt: skip
+    for k in range(size, size + -size % 64):  # masks are of 64 entries
+        drawn[k] = 0
+    for block in range(0, size, 64):
+        waiting = in_range(advance(drawn, block), uint32(_WAITING), uint32(_WAITING))
+        while waiting:
+            k = block + trailing_zeros(waiting)
+            n = int64(counts[k])
+            if n < TABULATED:
+                value = _look_up(advance(above, n * TABULATED), uniform[k])
+            else:
+                value = _large(n, rate, row_key(int64(key), int64(columns[k]), THIN))
+            drawn[k] = n - value if is_rest else value
+            waiting &= waiting - uint64(1)
 
 
 @inlined

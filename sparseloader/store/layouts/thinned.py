@@ -182,7 +182,10 @@ class Renormalized(Wrapper):
         if self.epoch == 0:
             return csr, form
         measured = _times(self.measured.take_rows(index), earlier)
-        sums = kernels.backend_for(self.device).moments(csr, measured, 1, None)[self.power - 1]
+        backend = kernels.backend_for(self.device)
+        if backend.NAME == "portable":  # it sums whole arrays, and has waited for the draw anyway
+            csr = trimmed(csr).csr
+        sums = backend.moments(csr, measured, 1, None)[self.power - 1]
         norms = sums if self.power == 1 else sums.sqrt()
         factors = (self.target / norms).nan_to_num_(posinf=1.0)  # a row of zeros stays one
         own = Form(row_scale=factors) if measured.log1p else Form(row_factor=factors)
