@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .csr import Csr
 from .form import Form
+from .histogram import Histograms
 from .packed import PackedRows
 from .parts import Parts
 from .thinning import Thinning
@@ -97,6 +98,12 @@ class Backend(Protocol):
 
         The result is `[4, columns or rows]`: the sums of ``y - center``, of its square, of
         ``y != 0`` and of 1. `center` has one value for each sum.
+        """
+
+    def histogram(self, matrix: Csr, copies: Tensor | None, out: Histograms) -> None:
+        """Add each entry to its column's histogram, once or `copies` times, which is int64 `[nnz]`.
+
+        `matrix.data` is of `accumulator_type`, and may hold zeros.
         """
 
     # Products add to `out`. The matrix has between 1 and 2**31 entries, of the type of `out`:

@@ -4,6 +4,7 @@ from .compiler import problem
 from .gather import gather
 from .gather_packed import gather_packed
 from .gather_parts import gather_parts
+from .histogram import histogram
 from .moments import moments
 from .products import gram, matmul, matmul_transposed
 from .read_parts import read_parts
@@ -21,6 +22,7 @@ __all__ = [
     "gather_packed",
     "gather_parts",
     "gram",
+    "histogram",
     "matmul",
     "matmul_transposed",
     "moments",

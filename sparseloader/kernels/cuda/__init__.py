@@ -1,6 +1,6 @@
 """The CUDA back end: kernels of our own where no library does the job, and torch for the rest."""
 
-from ..portable import gram, matmul, matmul_transposed, select_columns
+from ..portable import gram, histogram, matmul, matmul_transposed, select_columns
 from .availability import problem
 from .launchers import gather, moments, sparse_rows, take, tokens, unpack, values
 from .parts import gather_parts, read_parts
@@ -14,6 +14,7 @@ __all__ = [
     "gather",
     "gather_parts",
     "gram",
+    "histogram",
     "matmul",
     "matmul_transposed",
     "moments",

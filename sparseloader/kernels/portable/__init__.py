@@ -4,6 +4,7 @@ Temporaries take about 50 bytes for each entry touched, so callers pass blocks o
 """
 
 from .blocks import gram, matmul, matmul_transposed, moments, select_columns, values
+from .histogram import histogram
 from .parts import read_parts
 from .rows import gather, sparse_rows, take, unpack
 from .thin import thin
@@ -16,6 +17,7 @@ LAUNCH_BYTES = 32 << 20
 __all__ = [
     "gather",
     "gram",
+    "histogram",
     "matmul",
     "matmul_transposed",
     "moments",
