@@ -13,13 +13,12 @@ from torch import Tensor
 
 from ..csr import Csr
 from .compiler import claim, launch
-from .intrinsics import LINE, Pointer, advance, item_size, like, on_stack, prefetch
+from .intrinsics import LINE, Pointer, advance, item_size, like, on_stack
 from .numbers import inlined
-from .panels import MAX_LINES, collect, spread
+from .panels import PANEL_LINES, collect, first_from, prefetch_entries, spread
 from .threads import threads_for
 
-# A panel must fit the vector registers: 32 of a line each with AVX-512, else a quarter of that.
-_LINES = MAX_LINES if torch.backends.cpu.get_cpu_capability() == "AVX512" else MAX_LINES // 2
+_LINES = PANEL_LINES
 _TILE_BYTES = 384 << 10
 #: Tiles are widened until a row has about this many entries in each, to pay for entering it.
 _SHORTEST_RUN = 24
@@ -65,14 +64,6 @@ def _divide_up(total: int, size: int) -> int:
     return -(-total // size)
 
 
-@inlined
-def _prefetch_entries(indices: Pointer, values: Pointer, entry: int) -> None:
-    for k in range(2):
-        prefetch(advance(indices, entry + k * LINE // item_size(indices)))
-    for k in range(4):
-        prefetch(advance(values, entry + k * LINE // item_size(values)))
-
-
 @njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, fastmath={"reassoc"})
 def _dot(vector: Pointer, indices: Pointer, values: Pointer, first: int, end: int) -> float:
     total = like(values, 0)
@@ -99,23 +90,12 @@ def _matmul(
                 cursors[k] = indptr[first + k]
             for left in range(0, n_columns, tile):
                 for k in range(count):
-                    _prefetch_entries(indices, values, cursors[min(k + _AHEAD, count - 1)])
+                    prefetch_entries(indices, values, cursors[min(k + _AHEAD, count - 1)])
                     panel, end = advance(out, (first + k) * width + offset), indptr[first + k + 1]
                     cursors[k] = collect(
                         panel, lines, table, width, indices, values, cursors[k], end, left + tile
                     )
         first, last = claim(work, n_rows, group)
-
-
-@inlined
-def _first_from(indices: Pointer, entry: int, end: int, column: int) -> int:
-    """The first of a row's entries whose column is at least `column`, found with no branch."""
-    count = end - entry
-    while count > 1:
-        half = count >> 1
-        entry += half * (indices[entry + half - 1] < column)
-        count -= half
-    return entry + (count > 0 and indices[entry] < column)
 
 
 @inlined
@@ -129,7 +109,7 @@ def _matmul_transposed(
         for first in range(0, n_rows, _GROUP):
             count = min(_GROUP, n_rows - first)
             for k in range(count):  # in a loop of their own, the searches' cache misses overlap
-                cursors[k] = _first_from(indices, indptr[first + k], indptr[first + k + 1], left)
+                cursors[k] = first_from(indices, indptr[first + k], indptr[first + k + 1], left)
             if width == 1:
                 for k in range(count):
                     entry, end, factor = cursors[k], indptr[first + k + 1], dense[first + k]
@@ -139,7 +119,7 @@ def _matmul_transposed(
             for offset in range(0, width - 1, most_lines * lanes):
                 lines, table = min(most_lines, (width - offset) // lanes), advance(out, offset)
                 for k in range(count):
-                    _prefetch_entries(indices, values, cursors[min(k + _AHEAD, count - 1)])
+                    prefetch_entries(indices, values, cursors[min(k + _AHEAD, count - 1)])
                     panel, end = advance(dense, (first + k) * width + offset), indptr[first + k + 1]
                     spread(panel, lines, table, width, indices, values, cursors[k], end, right)
         left, right = claim(work, n_columns, tile)
@@ -189,7 +169,7 @@ def _gram(
     while column < n_columns:
         sums, last = advance(out, column * n_columns), starts[column + 1]
         for at in range(starts[column], last):
-            _prefetch_entries(indices, values, tails[2 * min(at + _AHEAD, last - 1)])
+            prefetch_entries(indices, values, tails[2 * min(at + _AHEAD, last - 1)])
             first, end = tails[2 * at], tails[2 * at + 1]
             _add_scaled(
                 sums, values[first], advance(indices, first), advance(values, first), end - first
