@@ -1,0 +1,5 @@
+"""Layers that take a store as it is."""
+
+from .linear import SparseLinear
+
+__all__ = ["SparseLinear"]
