@@ -36,6 +36,7 @@ OPTIONAL = [
     "scvi",
     "sklearn",
     "torchdata",
+    "transformers",
     "zarr",
 ]
 
@@ -65,7 +66,11 @@ def test_the_public_names():
     assert sl.__all__ == [
         "CSRStore",
         "FormatError",
+        "Neighbors",
+        "Sets",
         "SparseLoader",
+        "TokenBatch",
+        "Tokens",
         "concat",
         "convert",
         "load",
