@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from .errors import FormatError
 
 if TYPE_CHECKING:
-    from . import ops
+    from . import nn, ops
     from .io.concat import concat
     from .io.convert import convert
     from .io.load import load
@@ -32,6 +32,7 @@ __all__ = [
     "concat",
     "convert",
     "load",
+    "nn",
     "ops",
     "split",
 ]
@@ -52,8 +53,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "ops":
-        return import_module(".ops", __name__)
+    if name in ("nn", "ops"):
+        return import_module(f".{name}", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     globals()[name] = getattr(import_module(_HOMES[name], __name__), name)

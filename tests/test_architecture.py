@@ -20,6 +20,7 @@ FLOORS = [
     {"folder"},
     {"io"},
     {"loader", "ops"},
+    {"nn"},
     {"bench", "integrations"},
     {"cli"},
 ]
@@ -74,6 +75,7 @@ def test_the_public_names():
         "concat",
         "convert",
         "load",
+        "nn",
         "ops",
         "split",
     ]

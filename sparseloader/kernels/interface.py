@@ -117,3 +117,11 @@ class Backend(Protocol):
 
     def gram(self, matrix: Csr, out: Tensor) -> None:
         """``out += matrix.T @ matrix``, on and above the diagonal. The rest of `out` is scratch."""
+
+    # A linear layer, with a weight `[outputs, columns]` of any size but none, and such a matrix.
+
+    def linear(self, matrix: Csr, weight: Tensor) -> Tensor:
+        """``matrix @ weight.T``."""
+
+    def linear_gradient(self, matrix: Csr, gradient: Tensor, out: Tensor) -> None:
+        """``out = gradient.T @ matrix``, whatever `out` held."""

@@ -5,6 +5,7 @@ from .gather import gather
 from .gather_packed import gather_packed
 from .gather_parts import gather_parts
 from .histogram import histogram
+from .linear import linear, linear_gradient
 from .moments import moments
 from .products import gram, matmul, matmul_transposed
 from .read_parts import read_parts
@@ -23,6 +24,8 @@ __all__ = [
     "gather_parts",
     "gram",
     "histogram",
+    "linear",
+    "linear_gradient",
     "matmul",
     "matmul_transposed",
     "moments",

@@ -3,6 +3,7 @@
 from ..portable import gram, histogram, matmul, matmul_transposed, select_columns
 from .availability import problem
 from .launchers import gather, moments, sparse_rows, take, tokens, unpack, values
+from .linear import linear, linear_gradient
 from .parts import gather_parts, read_parts
 from .thin import thin
 
@@ -15,6 +16,8 @@ __all__ = [
     "gather_parts",
     "gram",
     "histogram",
+    "linear",
+    "linear_gradient",
     "matmul",
     "matmul_transposed",
     "moments",

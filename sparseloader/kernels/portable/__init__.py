@@ -5,6 +5,7 @@ Temporaries take about 50 bytes for each entry touched, so callers pass blocks o
 
 from .blocks import gram, matmul, matmul_transposed, moments, select_columns, values
 from .histogram import histogram
+from .linear import linear, linear_gradient
 from .parts import read_parts
 from .rows import gather, sparse_rows, take, unpack
 from .thin import thin
@@ -18,6 +19,8 @@ __all__ = [
     "gather",
     "gram",
     "histogram",
+    "linear",
+    "linear_gradient",
     "matmul",
     "matmul_transposed",
     "moments",

@@ -39,6 +39,7 @@ def choose_output(
         return Tokenized.of(store, dtype, name)
     if max_length is None and name == "ranked":
         raise ValueError("output='ranked' needs max_length, the number of entries to keep a row")
-    store._matrix.check_output(dtype)
+    is_rounded = name != "store" or dtype not in (torch.float16, torch.bfloat16)
+    store._matrix.check_output(dtype if is_rounded else store._matrix.value_type)
     options = () if max_length is None else (whole_number("max_length", max_length, 1),)
     return OUTPUTS[name](store, dtype, *options)
