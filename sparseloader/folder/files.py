@@ -10,7 +10,8 @@ import copy
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, lru_cache
+from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -153,13 +154,13 @@ class StoredFile:
 
     def _fetch(self, url: Url, starts: np.ndarray, ends: np.ndarray, out: np.ndarray) -> None:
         try:
-            try:
-                url.read_ranges(starts, ends, out)
-            except ConnectionError:
-                self.require_size(url.size())  # which may be why the replies were short
-                raise
+            url.read_ranges(starts, ends, out)
         except _ABSENT:
             raise self.changed("is missing") from None
+        except ConnectionError:
+            with suppress(OSError):
+                self.require_size(url.size())  # which may be why the replies were short
+            raise
 
     def _crc(self, piece: int) -> int:
         stop, crc = min((piece + 1) * PIECE_BYTES, self.n_bytes), 0
@@ -219,16 +220,16 @@ class ArrayFile(StoredFile):
         self.offset = n_bytes - self.nbytes
         if not (0 < self.offset < 1 << 16 and self.offset % 64 == 0):
             raise self._misdescribed()
-        if not isinstance(path, Url):  # where it would take a request of its own
-            self._header  # noqa: B018
+        # At a URL it would take a request of its own, which only `running_check` needs.
+        self._header = None if isinstance(path, Url) else self._read_header()
 
     def _misdescribed(self) -> FormatError:
-        return self.damaged(
-            f"is not the {self.dtype} array of shape {self.shape} that the manifest describes"
-        )
+        problem = f"is not the {self.dtype} array of shape {self.shape} that the manifest describes"
+        if isinstance(self.path, Url):  # where headers are read later
+            return self.changed(f"is damaged or was changed: it {problem}")
+        return self.damaged(problem)
 
-    @cached_property
-    def _header(self) -> bytes:
+    def _read_header(self) -> bytes:
         raw = np.empty(self.offset, np.uint8)
         self._read(0, raw)
         return self._checked_header(raw.tobytes())
@@ -275,7 +276,7 @@ class ArrayFile(StoredFile):
                 if position % PIECE_BYTES == 0 or position == self.n_bytes:
                     self._compare(piece, crc)
 
-        check(np.frombuffer(self._header, np.uint8))
+        check(np.frombuffer(self._header or self._read_header(), np.uint8))
         return check
 
     def read_ranges(

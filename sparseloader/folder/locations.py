@@ -7,10 +7,11 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from .urls import Url
 
-#: Both have ``/``, `name`, `parent` and `read_bytes`, and are safe to print.
+#: Both have ``/``, `name` and `parent`, and are safe to print.
 Location = Path | Url
 
 _URL = re.compile(r"(\w+::)*[a-zA-Z][\w+.-]+://")
@@ -32,7 +33,8 @@ def locate(source: Any, storage_options: Mapping[str, Any] | None = None) -> Loc
             raise ValueError(f"storage_options= is for URLs, and {source} is not one")
         return Path(os.fsdecode(source)).expanduser()
     if _LOCAL.match(source):
-        return Path(source.partition("://")[2]).expanduser()
+        path = source.partition("://")[2]  # fsspec takes it as it is, and `Path.as_uri` escapes it
+        return Path(path if os.path.exists(path) else unquote(path)).expanduser()
     return Url(source, dict(storage_options or {}))
 
 

@@ -76,6 +76,11 @@ def file_entries(manifest: dict[str, Any]) -> dict[str, Any]:
     return {**field(manifest, "files", dict), **added}
 
 
+def is_as_written(folder: Location, content: dict[str, Any]) -> bool:
+    """Whether a folder's manifest has the very bytes that `content` is written as."""
+    return _first_bytes(folder / MANIFEST, _MOST_BYTES + 1) == serialised(content)
+
+
 def names_the_format(folder: Location) -> bool:
     """Whether a folder's manifest, whole or not, is a store's."""
     try:
@@ -91,7 +96,7 @@ def _first_bytes(file: Location, most: int) -> bytes | None:
     """None if there is no such file."""
     try:
         if isinstance(file, Url):
-            return file.read_bytes(most)
+            return file.read_start(most, ending=b"}\n")
         status = file.stat()
         if not stat.S_ISREG(status.st_mode):
             return None

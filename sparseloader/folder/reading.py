@@ -20,7 +20,7 @@ from ..store.layouts.interface import Layout
 from . import files, rows
 from .files import ArrayFile, StoredFile
 from .locations import Location
-from .manifest import FILE_NAME, MANIFEST, field, file_entries, read_manifest, serialised
+from .manifest import FILE_NAME, MANIFEST, field, file_entries, is_as_written, read_manifest
 from .tables import TableReader, file_names
 from .urls import Url
 
@@ -107,7 +107,7 @@ class Folder:
 
     def verify(self) -> None:
         """Check every byte, and that every row and annotation can be read."""
-        if (self.path / MANIFEST).read_bytes() != serialised(self.manifest):
+        if not is_as_written(self.path, self.manifest):
             problem = f"the bytes of {MANIFEST} were changed, though not its meaning"
             raise FormatError(problem, source=self.path)
         self.on_disk().verify()
@@ -185,7 +185,7 @@ class _Listing:
 def _require_sizes(folder: Url, stored: list[StoredFile]) -> None:
     """With one request, if the server can list the folder and allows it."""
     listed = {}
-    with contextlib.suppress(FileNotFoundError, PermissionError):
+    with contextlib.suppress(OSError):
         listed = folder.listing()
     for file in stored:
         file.listed = listed.get(file.path.name)

@@ -52,6 +52,7 @@ class OnDisk(Layout):
     """
 
     on_disk = True
+    _index: RowIndex | None = None
 
     def __init__(
         self,
@@ -74,21 +75,28 @@ class OnDisk(Layout):
         self._is_remote = isinstance(self.path, Url)
         is_small = sum(file.nbytes for file in self._files) <= _CRC_FIRST_BYTES
         self._crc_first = crc_first or is_small or self._is_remote
-        self._read_index = partial(RowIndex.read, files, nnz, subset)
+        self._all_files, self._all_nnz = files, nnz
+        self.n_rows = files["indptr"].shape[0] - 1 if subset is None else len(subset)
+        if not lazy:
+            self.index()
 
-        self.n_rows, self.nnz = files["indptr"].shape[0] - 1, nnz
-        n_items = self._files[0].shape[0]
-        if subset is not None or not lazy:
-            index = self._index
-            self.n_rows, self.nnz = len(index.starts), int(index.indptr[-1])
-            n_items = int(index.spans[-1])
-        self.nbytes = n_items * self._item_bytes + 8 * (self.n_rows + 1)
-        if self.is_packed:
-            self.nbytes += 8 * (self.n_rows + 1) + files["columns"].nbytes
+    def index(self) -> RowIndex:
+        # Before Python 3.12, a cached_property would make all the parts of a corpus take turns.
+        if self._index is None:
+            self._index = RowIndex.read(self._all_files, self._all_nnz, self._subset)
+        return self._index
 
     @cached_property
-    def _index(self) -> RowIndex:
-        return self._read_index()
+    def nnz(self) -> int:  # type: ignore[override]
+        return self._all_nnz if self._subset is None else int(self.index().indptr[-1])
+
+    @cached_property
+    def nbytes(self) -> int:  # type: ignore[override]
+        n_items = self._files[0].shape[0] if self._subset is None else int(self.index().spans[-1])
+        n_bytes = n_items * self._item_bytes + 8 * (self.n_rows + 1)
+        if self.is_packed:
+            n_bytes += 8 * (self.n_rows + 1) + self._all_files["columns"].nbytes
+        return n_bytes
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OnDisk, self._arguments
@@ -100,15 +108,15 @@ class OnDisk(Layout):
     @property
     def offsets(self) -> np.ndarray:
         """A copy, which is twice the size of what is kept. `lengths` needs none."""
-        return self._index.indptr.astype(np.int64, copy=False)
+        return self.index().indptr.astype(np.int64, copy=False)
 
     def lengths(self, rows: np.ndarray) -> np.ndarray:
-        return lengths(self._index.indptr, rows)
+        return lengths(self.index().indptr, rows)
 
     def take(self, rows: np.ndarray, allocate: Allocate | None = None) -> Layout:
         from ..kernels.cpu.threads import threads_for
 
-        spans = host_offsets(lengths(self._index.spans, rows))
+        spans = host_offsets(lengths(self.index().spans, rows))
         n_bytes = int(spans[-1]) * self._item_bytes
         advice = "A loader's `rows=` chooses rows without reading them."
         require(n_bytes, _HOST, f"Reading {len(rows):,} rows", advice)
@@ -126,13 +134,13 @@ class OnDisk(Layout):
     def in_memory(self, device: torch.device) -> Layout:
         """All the rows on `device`, in the files' layout. A GPU gets them a piece at a time."""
         require_values(device, self.value_type)
-        arrays = [empty((int(self._index.spans[-1]),), dtype, device) for dtype in self._types]
+        arrays = [empty((int(self.index().spans[-1]),), dtype, device) for dtype in self._types]
         for span, pieces, _ in self._scan(arrays if device.type == "cpu" else None):
             if device.type != "cpu":
                 for array, piece in zip(arrays, pieces, strict=True):
                     signed(array)[span] = signed(piece)
         indptr = self.offsets
-        spans = self._index.spans.astype(np.int64, copy=False) if self.is_packed else indptr
+        spans = self.index().spans.astype(np.int64, copy=False) if self.is_packed else indptr
         return self._layout(arrays, indptr, spans)
 
     def blocks(self) -> Iterator[Csr]:
@@ -148,7 +156,7 @@ class OnDisk(Layout):
     ) -> Iterator[tuple[slice, list[Tensor], Layout]]:
         """Checked runs of rows, in order, read on several threads: each one's place among the
         items, its arrays, which are those of `into` if given, and the layout over them."""
-        index, is_whole, buffers = self._index, self._subset is None, Recycler(_HOST)
+        index, is_whole, buffers = self.index(), self._subset is None, Recycler(_HOST)
 
         def read(bounds: tuple[int, int]) -> tuple[slice, list[Tensor], Layout]:
             spans = index.spans[bounds[0] : bounds[1] + 1].astype(np.int64)
@@ -183,8 +191,8 @@ class OnDisk(Layout):
         from ..kernels.cpu.check_packed import first_fault
         from ..kernels.cpu.check_rows import first_plain_fault, row_checksums
 
-        checksums = self._index.checksums
-        starts, ends = _joined(self._index.starts[rows].astype(np.int64), spans[1:] - spans[:-1])
+        checksums = self.index().checksums
+        starts, ends = _joined(self.index().starts[rows].astype(np.int64), spans[1:] - spans[:-1])
         if not in_order:
             for file in self._files:
                 file.announce(starts, ends)
@@ -214,10 +222,10 @@ class OnDisk(Layout):
         self, arrays: list[Tensor], indptr: np.ndarray, spans: np.ndarray
     ) -> Plain | Packed:
         device, on_host = arrays[0].device, (torch.from_numpy(indptr), torch.from_numpy(spans))
-        if self._index.columns is None:
+        if self.index().columns is None:
             csr = Csr(on_host[0].to(device), arrays[0], arrays[1], self.n_columns)
             return Plain(csr, None if device.type == "cpu" else indptr)
-        starts, word_starts, columns = (a.to(device) for a in (*on_host, self._index.columns))
+        starts, word_starts, columns = (a.to(device) for a in (*on_host, self.index().columns))
         rows = PackedRows(starts, word_starts, arrays[0], columns, self.n_columns, self.value_type)
         return Packed(rows, on_host)
 

@@ -29,9 +29,11 @@ _WASTE = 1 / 8
 _LOGIN = re.compile(r"(?<=://)([^/@:]*:(?!:).*|[^/@]*)@")
 _QUERY = re.compile(r"\?.*")
 _PUBLIC_OPTIONS = {"endpoint_url", "host", "region_name"}
-# No second try would change these.
-_FINAL = (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError)
-
+_ABSENT = {
+    FileNotFoundError: errno.ENOENT,
+    IsADirectoryError: errno.EISDIR,
+    NotADirectoryError: errno.ENOTDIR,
+}
 # What the common file systems call the things that change with a file's content.
 _VERSION_KEYS = ("ETag", "etag", "generation", "LastModified", "last_modified", "mtime", "created")
 
@@ -81,20 +83,21 @@ class Url:
     def listing(self) -> dict[str, Entry]:
         """What a folder holds now, by name."""
 
-        def request(system: Any, path: str) -> list[dict[str, Any]]:
+        def request(system: Any, path: str) -> dict[str, Entry]:
             system.invalidate_cache(path)
             found = {e["name"].strip("/"): e for e in system.ls(path, detail=True)}
             itself = found.pop(path.strip("/"), None)  # a file, or the marker of a folder
             if itself is not None and not found and itself["type"] == "file" and itself["size"]:
                 raise NotADirectoryError
-            return list(found.values())
+            decode = unquote if _is_web(path) else str
+            return {
+                decode(name.rpartition("/")[2]): Entry(
+                    e["type"] == "directory", e["size"], tuple(map(e.get, _VERSION_KEYS))
+                )
+                for name, e in found.items()
+            }
 
-        return {
-            entry["name"].rstrip("/").rpartition("/")[2]: Entry(
-                entry["type"] == "directory", entry["size"], tuple(map(entry.get, _VERSION_KEYS))
-            )
-            for entry in self._tried(request)
-        }
+        return self._tried(request)
 
     def size(self) -> int | None:
         """A file's length as it is now, unless the server doesn't tell."""
@@ -105,10 +108,18 @@ class Url:
 
         return self._tried(request)
 
-    def read_bytes(self, most: int | None = None) -> bytes:
-        """A file, or its first `most` bytes."""
-        span = {} if most is None else {"start": 0, "end": most}
-        return self._tried(lambda system, path: system.cat_file(path, **span))
+    def read_start(self, most: int, ending: bytes) -> bytes:
+        """A file's first `most` bytes, or all. Unless they end as expected, its size is asked."""
+
+        def request(system: Any, path: str) -> bytes:
+            raw = system.cat_file(path, start=0, end=most)
+            if len(raw) < most and not raw.endswith(ending):
+                system.invalidate_cache(path)
+                if len(raw) < (size := system.size(path) or 0):
+                    raise OSError(f"asked for {size:,} bytes and got {len(raw):,}")
+            return raw
+
+        return self._tried(request)
 
     def read_ranges(self, starts: np.ndarray, ends: np.ndarray, out: np.ndarray) -> None:
         """Fill a byte array with these ranges of a file, end to end."""
@@ -166,17 +177,28 @@ class Url:
             time.sleep(wait)
             try:
                 return request(system, path)
+            except MemoryError:
+                raise
             except Exception as error:
-                problem = self._scrubbed(f"{type(error).__name__}: {error}")
-                kind = next((kind for kind in _FINAL if isinstance(error, kind)), None)
-                if getattr(error, "status", None) in (401, 403):  # aiohttp's
-                    kind = PermissionError
-            if kind is PermissionError:
-                raise PermissionError(f"{self}: access was refused ({problem})")
-            if kind is not None:
-                code = (errno.ENOENT, errno.EISDIR, errno.ENOTDIR)[_FINAL.index(kind)]
-                raise kind(code, os.strerror(code), str(self))
-        raise ConnectionError(f"{self} can't be read, after {len(_WAITS)} tries ({problem})")
+                failure = self._explained(error)
+            if not isinstance(failure, ConnectionError):  # no second try would change it
+                break
+        raise failure
+
+    def _explained(self, error: Exception) -> Exception:
+        for kind, code in _ABSENT.items():
+            if isinstance(error, kind):
+                return kind(code, os.strerror(code), str(self))
+        name = type(error).__name__  # botocore's errors have no standard base
+        problem = self._scrubbed(f"{name}: {error}")
+        is_refused = getattr(error, "status", None) in (401, 403) or "Credentials" in name
+        if is_refused or isinstance(error, PermissionError):
+            message = f"{self}: access was refused ({problem}). Check its storage_options."
+            return PermissionError(errno.EACCES, message)
+        if isinstance(error, TypeError) or name == "ParamValidationError":
+            return ValueError(f"{self}: the URL or its storage_options are wrong ({problem})")
+        message = f"{self} can't be read, after {len(_WAITS)} tries ({problem})"
+        return ConnectionError(errno.EIO, message)
 
     def _resolved(self) -> tuple[Any, str]:
         """fsspec keeps a file system for each set of options, process and thread."""
@@ -187,15 +209,16 @@ class Url:
         except Exception as error:
             problem, is_missing = self._scrubbed(str(error)), isinstance(error, ImportError)
         else:
-            base, mark, query = root.partition("?") if "://" in root else (root, "", "")
-            path = "/".join([base.rstrip("/"), *self._names]) if self._names else base
-            return system, path + mark + query
+            if not _is_web(root):
+                return system, "/".join([root.rstrip("/"), *self._names]) or root
+            base, mark, query = root.partition("?")
+            return system, "/".join([base.rstrip("/"), *map(quote, self._names)]) + mark + query
         if is_missing:
             raise ImportError(
                 f"{self} needs a package that is missing ({problem}). For fsspec and s3fs, "
                 "install sparseloader[remote]."
             )
-        raise ValueError(f"{self} can't be opened with these storage_options ({problem})")
+        raise ValueError(f"{self}: the URL or its storage_options are wrong ({problem})")
 
     def _scrubbed(self, message: str) -> str:
         """A library's message, without anything that may be a secret or a piece of one."""
@@ -212,7 +235,14 @@ class Url:
 
 def shown(url: str) -> str:
     """A URL for a message: without its login and its query."""
+    if (login := _LOGIN.search(url)) and "?" in login[0]:  # either may hold the other's mark
+        return url[: login.start()] + "***"
     return _QUERY.sub("", _LOGIN.sub("***@", url))
+
+
+def _is_web(path: str) -> bool:
+    """For HTTP, fsspec's paths are whole URLs."""
+    return path.startswith(("http://", "https://"))
 
 
 def _private_parts(url: str) -> list[str]:
