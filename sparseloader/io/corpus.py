@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -30,12 +30,12 @@ _LEAVE_OUT = "To leave it out, move it to another folder."
 _AT_ONCE = 32
 
 
-def holds_parts(folder: Location, members: Mapping[str, bool]) -> bool:
-    """Whether a folder with these `entries` has a store in it, whole or not."""
-    return any(
+def holds_parts(folder: Location, subfolders: Iterable[str]) -> bool:
+    """Whether a folder has a store in it, whole or not, and isn't where `convert` builds one."""
+    return not _PARTIAL.fullmatch(folder.name) and any(
         _PARTIAL.fullmatch(name) or _is_or_was_a_store(folder / name)
-        for name, is_folder in members.items()
-        if is_folder and name not in _LITTER
+        for name in subfolders
+        if name not in _LITTER
     )
 
 
@@ -85,7 +85,7 @@ def warn_of_other_stores(folder: Path, matrix: str, sides: Container[int]) -> No
         except FormatError:
             return False
 
-    stores = [folder / name for name in entries(folder) if not name.startswith(".")]
+    stores = [folder / name for name in sorted(os.listdir(folder)) if not name.startswith(".")]
     if others := [s.name for s in stores if _is_or_was_a_store(s) and not is_its_copy(s)]:
         warn(
             f"{folder} is read as a 10x folder, since it has {matrix} and its lists of names, and "
@@ -98,7 +98,9 @@ def _is_or_was_a_store(folder: Location) -> bool:
     """A store that is copied arrives file by file, and its manifest may come last."""
     try:
         return names_the_format(folder) or "indptr.npy" in entries(folder)
-    except (FileNotFoundError, NotADirectoryError, PermissionError):
+    except ConnectionError:
+        raise
+    except OSError:  # no folder, or one that may not be listed
         return False
 
 
@@ -109,7 +111,7 @@ def _opened(corpus: Location, part: Location) -> Folder:
         members = entries(part)
         if _is_or_was_a_store(part):
             problem = f"{error.args[0]} If it is still being copied, wait for that. {_LEAVE_OUT}"
-        elif holds_parts(part, members):
+        elif holds_parts(part, filter(members.get, members)):
             problem = (
                 "it is a corpus itself, and the parts of a corpus must be store folders. Move its "
                 f"parts up into {corpus}, or give a list of folders, which may be corpora."

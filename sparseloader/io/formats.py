@@ -54,7 +54,8 @@ def _is_corpus(probe: Probe) -> bool:
     10x folder stays one, since people convert it into a subfolder of its own."""
     if probe.container != "folder" or "indptr.npy" in probe.members or names_the_format(probe.path):
         return False
-    if not corpus.holds_parts(probe.path, entries(probe.path)):
+    subfolders = (name for name in probe.members if os.path.isdir(probe.path / name))
+    if not corpus.holds_parts(probe.path, subfolders):
         return False
     matrices = tenx_folder.named_matrices(probe.path)
     if matrices:
@@ -109,7 +110,7 @@ def _reader_at(url: Url) -> Reader:
     else:
         if "indptr.npy" in members:
             return STORE
-        if corpus.holds_parts(url, members):
+        if corpus.holds_parts(url, filter(members.get, members)):
             return CORPUS
         if not members:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(url))
@@ -231,7 +232,8 @@ def _why_unread(probe: Probe) -> str:
         return "it is a zarr group, but not an AnnData: it has no X, obs or var"
     return {
         "folder": "it is not a store folder, a zarr store or a 10x mtx folder. It holds: "
-        f"{listing(probe.members)}. To join files, give a list of their paths.",
+        f"{listing(probe.members)}. To join files, give a list of their paths, or convert each into "
+        "a subfolder, which makes a corpus.",
         "zip": "it is a zip file, but neither a zarr store nor from scipy.sparse.save_npz. "
         f"Anything else must be unpacked first. It holds: {listing(probe.members)}",
         "tar": "it is a tar archive. Unpack it, and give the file or folder inside.",

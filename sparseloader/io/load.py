@@ -141,7 +141,7 @@ def _copy(source: Any, options: Options, device: DeviceLike, packed: bool | None
     target, is_list = resolve_device(device), isinstance(source, list | tuple)
     inputs = open_inputs(source, options)
     whole = inputs.whole
-    if is_list or isinstance(source, CSRStore):  # the copy doesn't need their folders to stay
+    if is_list or inputs.parts[0].folder is None:  # only a folder or a corpus must stay in place
         _ = whole.obs.frame, whole.var.frame
     if is_list or options.where is not None or _urls(source, options):
         whole = replace(whole, obsm={name: np.asarray(a) for name, a in whole.obsm.items()})

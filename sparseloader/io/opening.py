@@ -76,8 +76,9 @@ class Options(ColumnChoice):
     def request(self, scratch: Path | None = None) -> Request:
         by_name = self.obsm is not None and not isinstance(self.obsm, Mapping)
         obsm = checked_names("obsm", self.obsm) if by_name else None
-        # Only `convert` has a scratch folder, and it writes `obs` before it returns.
-        return Request(self.matrix, obsm, scratch, streams_obs=scratch is not None)
+        # Only `convert` has a scratch folder. It writes `obs`, and `load` reads the chosen rows.
+        streams_obs = scratch is not None or self.where is not None
+        return Request(self.matrix, obsm, scratch, streams_obs=streams_obs)
 
     def annotate(self, source: Source) -> Source:
         """The source with the rows' annotations that were given in place of its own."""
@@ -145,10 +146,6 @@ def as_folder(source: Any, options: Options) -> Folder | None:
         return None
     reader, path = formats.identify(path)
     return Folder.open(path) if reader is formats.STORE else None
-
-
-def is_packed(source: Any, folder: Folder | None) -> bool:
-    return _is_packed(source) or (folder is not None and folder.layout == "packed")
 
 
 def open_source(source: Any, options: Options, scratch: Path | None = None) -> Source:

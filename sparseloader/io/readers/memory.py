@@ -68,7 +68,6 @@ def read(matrix: Any, request: Request) -> Source:
 def _read_store(source: CSRStore, request: Request) -> Source:
     matrix = source._matrix
     matrix.require_sparse("Saving or loading a view")
-    _ = source.obs, source.var  # read now, since their folder may be about to be replaced
 
     def blocks() -> Iterator[Csr]:
         for block in matrix.sparse_blocks("Saving or loading a view"):
