@@ -279,6 +279,11 @@ class Matrix:
                 f"values as large as {self._largest:.6g} don't fit {dtype}, which ends at "
                 f"{magnitudes.limit_of(dtype):.6g}. Ask for a wider type, or scale them down first."
             )
+        if is_redrawn(self.layout) and not self.is_within(magnitudes.limit_of(dtype) / 2):
+            warn(
+                f"epoch 0's values reach {self._largest:.6g}, so another epoch's draw may not fit "
+                f"{dtype}. Ask for a wider type, or scale them down first."
+            )
         if form.is_identity and dtype.is_floating_point and not fractional:
             exact = 2 / torch.finfo(dtype).eps
             if self._exceeds(exact):
@@ -299,7 +304,7 @@ class Matrix:
         if (bind, dtype) not in self._kernels:
             kernel = bind(self.layout, self.form, dtype, self.real_type(dtype))
             # Its operands may next be used on another stream.
-            if self.device.type == "cuda" and self.form.vectors:
+            if kernel is not None and self.device.type == "cuda" and self.form.vectors:
                 torch.cuda.current_stream(self.device).synchronize()
             self._kernels[bind, dtype] = kernel
         return self._kernels[bind, dtype]

@@ -1,11 +1,16 @@
 """Layouts joined, with their rows and columns chosen lazily, against dense numpy."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
 
 import sparseloader as sl
+from sparseloader.store import exports
 from sparseloader.store.layouts.column_map import ColumnMap
+from sparseloader.store.layouts.combining import join
+from sparseloader.store.matrix import Matrix
 
 
 def random_map(rng, n_stored, kind):
@@ -24,10 +29,14 @@ def dense_of(matrix):
     return out.cpu().numpy()
 
 
+def matrix_of(matrix):
+    return exports.to_scipy(matrix.to(torch.device("cpu"))).toarray()
+
+
 @pytest.mark.parametrize("tier", ["plain", "packed", "disk"])
 def test_any_chain_of_maps_and_row_choices(tier, device, tmp_path):
     rng = np.random.default_rng(0)
-    whole = rng.integers(0, 250, (30, 9)) * (rng.random((30, 9)) < 0.5)
+    whole = rng.random((30, 9), np.float32) * (rng.random((30, 9)) < 0.5)  # sums keep this type
     source = sl.convert(whole, tmp_path / "s", packed=True) if tier == "disk" else whole
     store = sl.load(source, device=device, packed=tier != "plain", mmap=tier == "disk")
     for _ in range(25):
@@ -39,6 +48,38 @@ def test_any_chain_of_maps_and_row_choices(tier, device, tmp_path):
             else:
                 columns, same = random_map(rng, expected.shape[1], kind)
                 matrix, expected = matrix.map_columns(columns), expected @ same
-        np.testing.assert_array_equal(dense_of(matrix), expected)
+        np.testing.assert_allclose(dense_of(matrix), expected, 1e-6)
         assert matrix.nnz == np.count_nonzero(expected)
-        np.testing.assert_array_equal(dense_of(matrix.materialize()), expected)
+        np.testing.assert_allclose(matrix_of(matrix), expected, 1e-6)
+
+
+def test_chosen_rows_of_several_layouts_are_joined(device):
+    whole = np.random.default_rng(0).random((12, 5), np.float32)
+    matrix = sl.load(whole, device=device)._matrix
+    choices = [np.array([7, 2, 2]), None, np.zeros(0, np.int64), np.array([11])]
+    layouts = [(matrix if rows is None else matrix.choose_rows(rows)).layout for rows in choices]
+    joined = Matrix(join(layouts))
+    assert list(joined.layout.leaves) == [matrix.layout] * 4
+    np.testing.assert_array_equal(dense_of(joined), whole[[7, 2, 2, *range(12), 11]])
+
+
+def test_sums_of_counts_get_a_type_that_holds_them(device):
+    matrix = sl.load(np.array([[200, 200, 1]]), device=device)._matrix
+    summed = matrix.map_columns(ColumnMap.adding(np.array([1, 1, 0]), 2))
+    assert matrix_of(summed).tolist() == [[1, 400]]
+
+
+def test_a_corpus_on_disk_keeps_a_byte_a_row(tmp_path):
+    part = sl.load(sl.convert(np.ones((50_000, 2)), tmp_path / "part"), device="cpu", mmap=True)
+    sl.concat([part] * 2).take([0, 99_999])
+    tracemalloc.start()
+    try:
+        atlas = sl.concat([part] * 40)
+        opened = tracemalloc.get_traced_memory()[1]
+        assert sum(1 for _ in atlas._matrix.spans(None, 100_000)) == 40
+        kept, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert opened < 0.1 * len(atlas)
+    assert kept < 1.1 * len(atlas)
+    assert peak < 3 * len(atlas)

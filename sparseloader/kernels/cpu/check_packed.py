@@ -15,7 +15,7 @@ from numba import uint64
 from ..packed import BLOCK, PackedRows
 from .bit_fields import bit_length, header_words, read_fields, widths_of, words_for
 from .compiler import claim, launch
-from .intrinsics import advance, on_stack
+from .intrinsics import address, advance, on_stack
 from .numbers import inlined
 
 _GRAIN = 64
@@ -29,13 +29,19 @@ _CAUSES = {
 }
 
 
-def first_fault(packed: PackedRows, n_threads: int) -> tuple[int, str] | None:
-    """The first damaged row and what is wrong with it. The arrays' types and lengths are right."""
+def first_fault(
+    packed: PackedRows, n_threads: int, widths: np.ndarray | None = None
+) -> tuple[int, str] | None:
+    """The first damaged row and what is wrong with it. The arrays' types and lengths are right.
+
+    For rows of several matrices, `widths` has each row's number of columns, as int64.
+    """
     faults, bits = np.zeros(packed.n_rows, np.uint8), 8 * packed.value_type.itemsize
     n_words = packed.words.shape[0]
     launch(
         _check, n_threads,
         packed.indptr, packed.word_offsets, packed.words, n_words, packed.n_rows, packed.n_columns,
+        torch.int64 if widths is None else torch.from_numpy(widths),
         bits, int(packed.value_type.is_floating_point), torch.uint64, torch.from_numpy(faults),
     )  # fmt: skip
     if not faults.any():
@@ -85,7 +91,7 @@ def _row_fault(
 @inlined
 def _check(
     work: Any, indptr: Any, word_offsets: Any, words: Any, n_words: int, n_rows: int,
-    n_columns: int, bits: int, is_float: int, value_type: Any, faults: Any,
+    n_columns: int, widths: Any, bits: int, is_float: int, value_type: Any, faults: Any,
 ) -> None:  # fmt: skip
     gaps, values = on_stack(words, BLOCK), on_stack(value_type, BLOCK)
     first, last = claim(work, n_rows, _GRAIN)
@@ -93,6 +99,7 @@ def _check(
         for row in range(first, last):
             at, end = word_offsets[row], word_offsets[row + 1]
             start, stop = indptr[row], indptr[row + 1]
+            n_columns = widths[row] if address(widths) else n_columns
             if 0 <= at <= end <= n_words and 0 <= start <= stop and stop - start <= n_columns:
                 faults[row] = _row_fault(
                     words, at, end, n_words, stop - start, n_columns, bits, is_float, gaps, values

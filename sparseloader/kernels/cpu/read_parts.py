@@ -1,4 +1,4 @@
-"""Rows of parts as canonical CSR arrays, and copying them as they are stored.
+"""Rows of parts as canonical CSR arrays.
 
 A row that its map has put out of order is sorted as in `unpack`, with no comparisons: mark each
 column in a bitmap, and an entry's place is the number of marks before its own. Entries that meet
@@ -196,24 +196,3 @@ def _read_parts(
             to_indices, to_data = advance(indices, indptr[slot]), advance(data, indptr[slot])
             lengths[slot] = _write_sorted(columns, values, n, sums, bitmap, to_indices, to_data)
         first, last = claim(work, count, grain)
-
-
-def copy_ranges(starts: np.ndarray, offsets: np.ndarray, out: Tensor) -> None:
-    """Fill ``out[offsets[k]:offsets[k + 1]]`` from the address ``starts[k]``. Both are int64."""
-    if out.numel():
-        ranges = (torch.from_numpy(starts), torch.from_numpy(offsets), len(starts), out.itemsize)
-        launch(_copy_ranges, threads_for(out.nbytes), *ranges, out.view(torch.uint8))
-
-
-@inlined
-def _copy_ranges(
-    work: Pointer, starts: Pointer, offsets: Pointer, count: int, size: int, out: Pointer
-) -> None:
-    first, last = claim(work, count, _GRAIN)
-    while first < last:
-        for k in range(first, last):
-            prefetch(at(starts[k], uint8))
-        for k in range(first, last):
-            n_bytes = (offsets[k + 1] - offsets[k]) * size
-            copy_bytes(advance(out, offsets[k] * size), at(starts[k], uint8), n_bytes)
-        first, last = claim(work, count, _GRAIN)

@@ -36,7 +36,7 @@ def gather(matrix: Csr, form: Form, dtype: torch.dtype, real: torch.dtype) -> Ga
             row = rows.remainder(n_rows)[:, None]
             entry = matrix.indptr[row] + steps
             stored = valid & (entry < matrix.indptr[row + 1])
-            entry.clamp_(max=matrix.nnz - 1)
+            entry.mul_(stored)  # padding reads the first entry: what follows the last row is junk
             column = widen(signed(matrix.indices)[entry], torch.int64, matrix.indices.dtype)
             x = signed(matrix.data)[entry]
             y = transform(x, matrix.data.dtype, row, column, form, dtype, real)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -16,6 +17,9 @@ from ...kernels.form import Form
 from ...kernels.interface import Gather
 from ...kernels.memory import empty, upload
 from ..devices import require
+
+if TYPE_CHECKING:
+    from .stacks import Stack
 
 #: ``allocate(shape, dtype)`` gives an uninitialised tensor on the layout's device.
 Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
@@ -109,9 +113,12 @@ class Layout(ABC):
     @property
     def renumbering(self) -> Tensor | None:
         """The column of each rank, if the rows are packed under other numbers than their own."""
-        if not self.is_packed:
-            return None
-        return self.take(np.zeros(0, np.int64)).renumbering
+        return None if not self.is_packed else self.take(np.zeros(0, np.int64)).renumbering
+
+    @staticmethod
+    def stack(parts: Sequence[Any]) -> Stack | None:
+        """A quicker way to take rows from many layouts of this kind than to ask each of them."""
+        return None
 
     @property
     def loader_device(self) -> torch.device:

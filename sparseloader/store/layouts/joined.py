@@ -24,7 +24,7 @@ from ...kernels.parts import Parts, Source, map_type, table_of
 from .column_map import ColumnMap
 from .interface import Allocate, Layout, host_offsets
 from .parts import Maps, PartRows
-from .stacks import Stack, stored
+from .stacks import Stack, stack_of, stored
 
 _HOST = torch.device("cpu")
 _STEP = 1 << 20
@@ -141,14 +141,17 @@ class Joined(Layout):
 
     @cached_property
     def _lengths(self) -> np.ndarray:
-        """The most entries that each row may have, mostly in a byte or two."""
+        return self._all_lengths if self.chosen is None else self._all_lengths[self.chosen]
+
+    @cached_property
+    def _all_lengths(self) -> np.ndarray:
+        """The most entries that each row of the parts may have, mostly in a byte or two."""
         pieces = [np.zeros(0, np.uint8)]
         for part, gain in zip(self.parts, self._gains.tolist(), strict=True):
             for start in range(0, part.n_rows, _STEP):
                 lengths = part.lengths(np.arange(start, min(start + _STEP, part.n_rows))) + gain
                 pieces.append(lengths.astype(np.min_scalar_type(lengths.max())))
-        lengths = np.concatenate(pieces)
-        return lengths if self.chosen is None else lengths[self.chosen]
+        return np.concatenate(pieces)
 
     @cached_property
     def _maps(self) -> Maps:
@@ -187,11 +190,11 @@ class Joined(Layout):
         for number, part in enumerate(self.parts):
             types = (part.value_type, index_type(part.n_columns))
             kinds.setdefault((type(part), part.is_packed, part.device, types), []).append(number)
-        stacks, stack_of, places = [], *np.empty((2, len(self.parts)), np.int64)
+        stacks, stack_numbers, places = [], *np.empty((2, len(self.parts)), np.int64)
         for members in kinds.values():
-            stack_of[members], places[members] = len(stacks), np.arange(len(members))
-            stacks.append(Stack([self.parts[number] for number in members]))
-        return stacks, stack_of, places
+            stack_numbers[members], places[members] = len(stacks), np.arange(len(members))
+            stacks.append(stack_of([self.parts[number] for number in members]))
+        return stacks, stack_numbers, places
 
     def _fetched(
         self, rows: np.ndarray, device: torch.device, allocate: Allocate | None
@@ -204,20 +207,18 @@ class Joined(Layout):
             rows, places = np.unique(rows, return_inverse=True)
         part = self.starts.searchsorted(rows, "right") - 1
         rows = rows - self.starts[part]
-        stacks, stack_of, place_in_stack = self._stacks
+        stacks, stack_numbers, place_in_stack = self._stacks
 
         sources: list[Source] = []
         source, lengths = np.empty_like(rows), self._gains[part]
-        for number in np.unique(stack_of[part]):
-            stack, own = stacks[number], np.flatnonzero(stack_of[part] == number)
+        for number in np.unique(stack_numbers[part]):
+            stack, own = stacks[number], np.flatnonzero(stack_numbers[part] == number)
             members = place_in_stack[part[own]]
             if stack.parts[0].device == device != _HOST:
                 used, source[own] = np.unique(members, return_inverse=True)
                 source[own] += len(sources)
                 sources += [stored(stack.parts[member]) for member in used]
-                edges = members.searchsorted([*used, len(stack.parts)])
-                for member, (first, last) in zip(used, pairwise(edges), strict=True):
-                    lengths[own[first:last]] += stack.parts[member].lengths(rows[own[first:last]])
+                lengths[own] = self._all_lengths[self.starts[part[own]] + rows[own]]
             else:
                 sources.append(stack.take(members, rows[own], allocate))
                 source[own], rows[own] = len(sources) - 1, np.arange(len(own))
