@@ -7,7 +7,7 @@ docs/format.md says what is checked in a folder with row checksums, and in one w
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
@@ -26,6 +26,7 @@ from ..store.devices import require, require_values
 from ..store.layouts.interface import Allocate, Layout, host_offsets
 from ..store.layouts.packed import Packed
 from ..store.layouts.plain import Plain
+from ..store.layouts.stacks import Stack
 from .files import IF_REPLACED, REMEDY, ArrayFile, as_bytes, require_unchanged
 from .row_index import RowIndex, lengths
 from .urls import Url
@@ -104,6 +105,17 @@ class OnDisk(Layout):
     @property
     def loader_device(self) -> torch.device:
         return self._target
+
+    @property
+    def renumbering(self) -> Tensor | None:
+        columns = self.index().columns if self.is_packed else None
+        return columns if columns is not None and len(columns) else None
+
+    @staticmethod
+    def stack(parts: Sequence[OnDisk]) -> Stack:
+        from .stack import DiskStack
+
+        return DiskStack(parts)
 
     @property
     def offsets(self) -> np.ndarray:

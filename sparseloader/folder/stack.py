@@ -53,7 +53,7 @@ class DiskStack(Stack):
 
     def _enter(self, number: int) -> None:
         part = self.parts[number]
-        index = part._index
+        index = part.index()
         if index.checksums is not None and isinstance(part.path, Path):
             arrays = (index.starts, index.spans, index.indptr, index.checksums)
             self._addresses[:, number] = [array.ctypes.data for array in arrays]
