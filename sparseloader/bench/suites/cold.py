@@ -45,7 +45,7 @@ def run(settings: Settings) -> Iterator[Comparison]:
             evict = cache_states(root).get("cold") or (lambda: None)
             for job, make in (("epoch", epoch), ("plain read", _plain_read)):
                 tenths = [make(folder) for folder in small]
-                runs = {_ONE: tenths[0], _TEN: partial(_in_turn, tenths), _LARGE: make(large)}
+                runs = {_ONE: tenths[0], _TEN: _in_turn(tenths), _LARGE: make(large)}
                 seconds = race(runs, settings.repeats, settings.device, evict)
                 extras = {}
                 for key, one in runs.items():
@@ -82,9 +82,12 @@ def _plain_read(folder: Path) -> Run:
     return read
 
 
-def _in_turn(runs: Sequence[Run]) -> None:
-    for one in runs:
-        one()
+def _in_turn(runs: Sequence[Run]) -> Run:
+    def run_all() -> None:
+        for one in runs:
+            one()
+
+    return run_all
 
 
 def _counted(one: Run, n_rows: int) -> dict[str, float]:
