@@ -33,6 +33,8 @@ OPTIONAL = [
     "h5py",
     "hdf5plugin",
     "lightning",
+    "ray",
+    "s3fs",
     "scanpy",
     "scvi",
     "sklearn",
