@@ -17,8 +17,10 @@ from ..io.load import load
 from ..kernels import portable
 from ..kernels.csr import Csr, accumulator_type, offsets_of, signed
 from ..kernels.cuda.availability import cupy_builds, installation_fix
+from ..kernels.thinning import CERTAIN, Thinning
 from ..store.devices import format_bytes
 from ..store.layouts.packing import pack
+from ..store.layouts.parts import trimmed
 from ..store.matrix import Matrix
 
 # Odd, and wider than two of the CUDA gather's tiles.
@@ -87,6 +89,7 @@ def examine(device: torch.device) -> Iterator[Finding]:
         "column sums, wide": lambda: _check_moments(wide()._matrix, 0, device),
         "take": lambda: _check_take(raw()._matrix, device),
         "unpack": lambda: _check_unpack(raw()._matrix, device),
+        "thin": lambda: _check_thin(device),
     }
     for name, check in checks.items():
         try:
@@ -142,6 +145,18 @@ def _check_take(matrix: Matrix, device: torch.device) -> None:
 def _check_unpack(matrix: Matrix, device: torch.device) -> None:
     packed = pack(lambda: [_csr(matrix)], matrix.shape[1], device)
     _compare_rows(packed.read(_ROWS), _csr(matrix))
+
+
+def _check_thin(device: torch.device) -> None:
+    """Counts of every size must get the very same draws."""
+    counts = np.geomspace(1, 2**32 - 1, 1 << 14).round().reshape(-1, 64).T
+    matrix, drawn = load(counts, device=_CPU)._matrix, []
+    for backend, place in ((portable, _CPU), (kernels.backend_for(device), device)):
+        csr = _csr(Matrix(matrix.layout.take(np.arange(len(counts)))).to(place))
+        how = Thinning(0, torch.arange(csr.n_rows, device=place), 0, CERTAIN, None, False)
+        kept = trimmed(backend.thin(csr, None, how, csr)).csr
+        drawn.append([signed(array).cpu() for array in (kept.indptr, kept.indices, kept.data)])
+    torch.testing.assert_close(drawn[1], drawn[0], rtol=0, atol=0)
 
 
 def _compare_rows(taken: Csr, whole: Csr) -> None:

@@ -13,7 +13,7 @@ from tests.cuda import exercises
 from tests.cuda.emulator import emulate
 
 CHECKS = ["gather", "gather, transformed", "gather, bfloat16", "sparse rows"]
-CHECKS += ["row sums", "column sums", "column sums, wide", "take", "unpack"]
+CHECKS += ["row sums", "column sums", "column sums, wide", "take", "unpack", "thin"]
 
 
 def doctor(*arguments):
@@ -35,6 +35,7 @@ def test_a_sound_installation(device):
         ("gather", lambda *_: lambda rows, out: out.zero_(), CHECKS[:3]),
         ("take", lambda *arguments: arguments[-1].view(torch.uint8).zero_(), ["take"]),
         ("unpack", lambda *_: 1 / 0, ["unpack"]),
+        ("thin", lambda matrix, *_: matrix, ["thin"]),
         ("moments", lambda *_: 1 / 0, CHECKS[1:7]),
         ("sparse_rows", lambda *_: lambda *arguments: None, ["sparse rows"]),
     ],

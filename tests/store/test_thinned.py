@@ -264,6 +264,20 @@ def test_bad_rates(rate, error, message):
         sl.load(X).thin(rate)
 
 
+def test_values_near_the_end_of_a_type_warn():
+    view = sl.load(np.full((2, 2), 130_000), device="cpu").thin(0.499) * 1.0
+    with pytest.warns(UserWarning, match="another epoch's draw may not fit torch.float16"):
+        sl.SparseLoader(view, dtype=torch.float16)
+    sl.SparseLoader(view.normalize_total(1e4), dtype=torch.float16)
+
+
+def test_thinned_counts_never_replace_the_folder_that_they_are_read_from(tmp_path):
+    folder = sl.convert(X, tmp_path / "store")
+    with pytest.raises((ValueError, FileExistsError)):
+        sl.load(folder, mmap=True).thin(0.5).save(folder, overwrite=True)
+    np.testing.assert_array_equal(as_numpy(sl.load(folder)[:]), DENSE)
+
+
 def test_refusals():
     store = sl.load(X, obs=pd.DataFrame(index=[f"cell {k}" for k in range(60)]))
     for call, error, message in [
