@@ -74,7 +74,7 @@ def test_a_block_is_neighbours_that_share_the_label():
 def test_a_table_of_scattered_labels_gives_the_same_rows(block_size, monkeypatch):
     store = store_with(part=np.random.default_rng(0).permutation(PART))
     by_runs = make(store, block_size=block_size)
-    monkeypatch.setattr(shares, "_MOST_RUNS", 100)
+    monkeypatch.setattr(shares, "_FEW_RUNS", 100)
     monkeypatch.setattr(groups, "_PIECE", 700)
     by_table = make(store, block_size=block_size)
     assert by_table._share.order.shares.table is not None
@@ -103,6 +103,15 @@ def test_ranks_resume_under_another_world_size(block_size):
     for other in ({"shares": "equal"}, {"seed": 1}, {"block_size": 2}):
         with pytest.raises(ValueError, match=r"fingerprint.*shares"):
             make(**{"block_size": block_size} | other).load_state_dict(first.state_dict())
+
+
+def test_draws_are_pinned():
+    """Checkpoints depend on these."""
+    assert [drawn(make(block_size=size))[:4].tolist() for size in (1, 8)] == [
+        [290, 116, 1092, 353],
+        [5559, 265, 706, 259],
+    ]
+    assert make().state_dict()["fingerprint"] == "265f2046fd8f10504985a567190428e2"
 
 
 def test_shards_need_not_talk():

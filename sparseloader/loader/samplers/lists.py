@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numba import uint32, uint64
+from numba import int64, uint32, uint64
 
 from ...kernels.cpu.compiler import launch
 from ...kernels.cpu.intrinsics import Pointer, advance, on_stack
@@ -21,6 +21,7 @@ from .shuffled import KEY_WORDS, MIN_DOMAIN, fraction, permute_in_place, split_m
 #: A list of up to this many draws is shuffled outright, which costs a step for each of its rows.
 #: A longer one goes through a keyed permutation, which costs several for each row that is drawn.
 _SHORT_DRAWS = 4
+_SEARCHED_TOGETHER = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,6 +89,27 @@ def next_slots(cursors: np.ndarray, ids: np.ndarray) -> np.ndarray:
     slots = ids.astype(np.int64)
     launch(_next_slots, 1, *map(torch.from_numpy, (cursors, slots)), len(cursors), len(slots))
     return slots
+
+
+def list_at(starts: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """Which list each place is in: ``searchsorted(starts, places, "right") - 1``, but faster."""
+    lists = np.zeros(len(places), np.int64)
+    launch(_list_at, 1, *map(torch.from_numpy, (starts, places, lists)), len(starts), len(places))
+    return lists
+
+
+@inlined
+def _list_at(
+    work: Pointer, starts: Pointer, places: Pointer, lists: Pointer, n_lists: int, count: int
+) -> None:
+    """Many binary searches take each step together, so that none waits for its own last load."""
+    for first in range(0, count, _SEARCHED_TOGETHER):
+        left = n_lists
+        while left > 1:
+            half = left >> 1
+            for k in range(first, min(first + _SEARCHED_TOGETHER, count)):
+                lists[k] += half & -int64(starts[lists[k] + half] <= places[k])
+            left -= half
 
 
 @inlined

@@ -12,7 +12,7 @@ import numpy as np
 from ...errors import listing
 from ...store.arguments import whole_number
 from ..groups import Labels, column_names, control_values, count_labels, pieces
-from .lists import Lists
+from .lists import Lists, list_at
 from .shares import bounds_of, evenly_spaced, label_shares
 from .shuffled import derive_key
 from .units import Drawn, digest_of
@@ -111,12 +111,12 @@ class SetUnits:
     def draw(self, units: np.ndarray, seed: int | str, epoch: int) -> Drawn:
         (size,) = self.shape
         if self._bounds is None:
-            groups = salts = self._first_sets.searchsorted(units, "right") - 1
+            groups = salts = list_at(self._first_sets, units)
             starts = (units - self._first_sets[groups]) * size
             shuffles = self._shuffle and size > 1  # sets of one are the same in any order
         else:
             points = evenly_spaced(units, self.length, derive_key(seed, epoch, "groups"))
-            groups = self._bounds.searchsorted(points, "right") - 1
+            groups = list_at(self._bounds, points)
             salts, starts, shuffles = units, np.zeros_like(units), True
         key = derive_key(seed, epoch, "sets") if shuffles else None
         wrap = self._short == "repeat"

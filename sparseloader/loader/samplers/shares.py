@@ -16,20 +16,17 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 
 from ...errors import listing
-from ...kernels.cpu.compiler import launch
-from ...kernels.cpu.intrinsics import Pointer
-from ...kernels.cpu.numbers import inlined
 from ..groups import Labels, count_labels, pieces
-from .lists import Lists
-from .shuffled import derive_key, fraction, mix_blocks, permute, split_mix, start_of, uniform
+from .lists import Lists, list_at
+from .shuffled import derive_key, mix_blocks, permute, uniform
 from .units import digest_of
 
-#: With more runs of one label than this, a search among them is slower than a table of all rows,
-#: which then takes 4 bytes a row. Saved loader states depend on it.
-_MOST_RUNS = 1 << 18
+#: Where labels lie in many runs that are shorter than this, a table of all rows takes their place,
+#: at 4 bytes a row. Saved loader states depend on both numbers.
+_LONG_RUN = 64
+_FEW_RUNS = 4096
 _BELOW_ONE = 1 - 2.0**-53
 
 
@@ -146,7 +143,7 @@ def _run_starts(codes: np.ndarray) -> np.ndarray | None:
     found, count = [np.zeros(min(1, len(codes)), np.int64)], 0
     for piece in pieces(len(codes) - 1):
         found.append(piece.start + 1 + np.flatnonzero(codes[1:][piece] != codes[piece]))
-        if (count := count + len(found[-1])) > _MOST_RUNS:
+        if (count := count + len(found[-1])) > max(_FEW_RUNS, len(codes) // _LONG_RUN):
             return None
     return np.concatenate(found)
 
@@ -156,7 +153,7 @@ def _rows_at(
 ) -> np.ndarray:
     if table is not None:
         return table.take(places).astype(np.int64)
-    return places + shifts[run_starts.searchsorted(places, "right") - 1]
+    return places + shifts.take(list_at(run_starts, places))
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,41 +172,15 @@ class InShares:
         shares, size, n_blocks = self.shares, self.block_size, -(-self.length // self.block_size)
         if size > 1:
             units = mix_blocks(units, self.length, size, self.seed, epoch)
-        blocks, rows = np.divmod(units, size)
-        blocks = permute(blocks, n_blocks, derive_key(self.seed, epoch))
+        blocks = permute(units // size, n_blocks, derive_key(self.seed, epoch))
         points = evenly_spaced(blocks, n_blocks, derive_key(self.seed, epoch, "labels"))
-        arrays = (
-            shares.bounds, shares.offsets, shares.run_starts, shares.shifts,
-            points, blocks, derive_key(self.seed, epoch, "rows"), rows,
-        )  # fmt: skip
-        sizes = (len(shares.bounds), len(shares.shifts), n_blocks, len(rows))
-        launch(_locate, 1, *map(torch.from_numpy, arrays), *sizes)
-        return rows if shares.table is None else shares.table.take(rows).astype(np.int64)
-
-
-@inlined
-def _locate(
-    work: Pointer, bounds: Pointer, offsets: Pointer, run_starts: Pointer, shifts: Pointer,
-    points: Pointer, blocks: Pointer, key: Pointer, rows: Pointer,
-    n_bounds: int, n_runs: int, n_blocks: int, count: int,
-) -> None:  # fmt: skip
-    """`rows` holds each draw's place in its block, and is given its row."""
-    for k in range(count):
-        label = _last_up_to(bounds, n_bounds, points[k])
-        first, n = offsets[label], offsets[label + 1] - offsets[label]
+        labels = list_at(shares.bounds, points)
         # Anywhere up to the next point, or rows at even distances would always come together.
-        point = points[k] + fraction(split_mix(start_of(key), blocks[k])) / n_blocks
-        along = (point - bounds[label]) / (bounds[label + 1] - bounds[label])
-        place = int((along - np.floor(along)) * n) + rows[k]
-        place = first + (place if place < n else place % n)
-        rows[k] = place + shifts[_last_up_to(run_starts, n_runs, place)]
-
-
-@inlined
-def _last_up_to(rising: Pointer, n: int, value: Any) -> int:
-    """The place of the last of `n` numbers that is at most `value`, as the first one is."""
-    at = 0
-    while n > 1:
-        half = n >> 1
-        at, n = at + half * (rising[at + half] <= value), n - half
-    return at
+        points += uniform(blocks, derive_key(self.seed, epoch, "rows")) / n_blocks
+        low, first = shares.bounds.take(labels), shares.offsets.take(labels)
+        along = (points - low) / (shares.bounds[1:].take(labels) - low)
+        n_rows = shares.offsets[1:].take(labels) - first
+        places = ((along - np.floor(along)) * n_rows).astype(np.int64)
+        if size > 1:
+            places = (places + units % size) % n_rows
+        return _rows_at(first + places, shares.run_starts, shares.shifts, shares.table)
