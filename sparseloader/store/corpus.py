@@ -73,7 +73,8 @@ def _joined_form(
 
     fields = [field for field in COLUMN_FIELDS if any(field in form.vectors for form in forms)]
     merged = np.repeat([[_NO_EFFECT[field]] for field in fields], layout.n_columns, axis=-1)
-    is_set, lacking = np.zeros(layout.n_columns, bool), {}
+    is_set = np.zeros(layout.n_columns, bool)
+    lacking: dict[ColumnMap | None, tuple[str, np.ndarray]] = {}
     for name, form, own in zip(parts, forms, maps, strict=True) if fields else ():
         sources = np.arange(layout.n_columns) if own is None else own.sources()
         has = sources >= 0

@@ -97,6 +97,16 @@ def test_a_corpus_is_the_store_of_its_table(mix, join, device, tmp_path):
     torch.testing.assert_close(*((view @ weight.to(view.device)).cpu() for view in views))
 
 
+@pytest.mark.parametrize("tier", ["host", "disk"])
+def test_parts_with_the_same_columns_are_fetched_as_plain_rows(tier, device, tmp_path):
+    tables = [study(0), study(1).set_axis(study(0).columns, axis=1)]
+    atlas = sl.concat([store_of(t, device, tier, tmp_path / str(n)) for n, t in enumerate(tables)])
+    fetched = atlas._matrix.layout.fetch(np.array([3, 20]), device, None)
+    assert fetched.csr is not None
+    assert_same_batches(atlas, store_of(pd.concat(tables), device), device)
+    np.testing.assert_array_equal(atlas.take([20, 3])[:], pd.concat(tables).iloc[[20, 3]])
+
+
 def test_the_portable_back_end(backend, device, tmp_path):
     atlas, table = joined("all", device, tmp_path, "inner")
     assert_same_batches(atlas, store_of(table[atlas.var.index], device), device)

@@ -36,7 +36,7 @@ def stored_part(rng, lengths, n_stored, dtype, packed):
 def column_map(rng, kind, n_stored, n_columns):
     """A map, and the sparse matrix that does the same."""
     if kind == "none":
-        return None, sp.identity(n_columns, format="csr")
+        return None, None
     if kind == "adds":
         targets = rng.choice(rng.integers(-1, n_columns, n_stored // 2 + 1), n_stored)
         stored, columns = np.arange(n_stored), targets
@@ -62,7 +62,7 @@ def corpus(kinds, n_columns, lengths, device="cpu", chosen=None):
         made, same = column_map(rng, kind, n_stored, n_columns)
         layouts.append(layout.moved(lambda tensor: tensor.to(device)))
         maps.append(made)
-        blocks.append(x @ same)
+        blocks.append(x if same is None else x @ same)
     joined, x = join(layouts, maps), sp.vstack(blocks, format="csr")
     if chosen is not None:
         joined, x = choose_rows(joined, np.array(chosen)), x[chosen]

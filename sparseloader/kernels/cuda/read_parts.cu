@@ -70,7 +70,7 @@ read_parts(const Source* __restrict__ table, const Run* __restrict__ runs, int64
           if (column - left < 32 * n_marks) visit(column - left, value);
       });
     };
-    for (unsigned m = thread; m < n_marks; m += THREADS) marks[m] = 0;
+    for (unsigned m = thread; m < 2 * n_marks; m += THREADS) marks[m] = 0;  // and marks_before
     __syncthreads();
     in_tile([&](unsigned j, Value) { atomicOr(marks + j / 32, 1u << j % 32); });
     __syncthreads();

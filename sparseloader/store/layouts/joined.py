@@ -24,6 +24,7 @@ from ...kernels.parts import Parts, Source, map_type, table_of
 from .column_map import ColumnMap
 from .interface import Allocate, Layout, host_offsets
 from .parts import Maps, PartRows
+from .plain import Plain
 from .stacks import Stack, stack_of, stored
 
 _HOST = torch.device("cpu")
@@ -53,10 +54,11 @@ class Joined(Layout):
         self.on_disk = any(part.on_disk for part in parts)
         self.is_spread = len(devices) > 1
         effects = [(False,) * 3, *(own.effects for own in set(maps) if own is not None)]
-        self._effects = tuple(map(any, zip(*effects, strict=True)))
+        drops, adds, repeats = map(any, zip(*effects, strict=True))
+        self._effects = drops, adds, repeats
         self.exact_lengths = not any(self._effects)
-        if any(device.type != "cpu" for device in devices):  # now, since it waits for the device
-            _ = self._in_place if self.in_place else self._maps
+        if devices != {_HOST}:  # now, since making these waits for the device
+            _ = self._in_place if self.in_place else (self._maps, self._all_lengths)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Joined, (self.parts, self.maps, self.n_columns, self.value_type, self.chosen)
@@ -66,7 +68,7 @@ class Joined(Layout):
         return self.parts
 
     @cached_property
-    def loader_device(self) -> torch.device:  # type: ignore[override]
+    def loader_device(self) -> torch.device:
         devices = (part.loader_device for part in self.parts)
         return next((device for device in devices if device.type != "cpu"), _HOST)
 
@@ -97,7 +99,8 @@ class Joined(Layout):
             return self.parts[0].take(self._among_all(rows), allocate)
         if self.in_place:
             return self._in_place.take(rows, allocate)
-        return self._fetched(rows, _HOST, allocate).take(np.arange(len(rows)), allocate)
+        fetched = self._fetched(rows, _HOST, allocate)
+        return fetched if fetched.csr else fetched.take(np.arange(len(rows)), allocate)
 
     def fetch(self, rows: np.ndarray, device: torch.device, allocate: Allocate | None) -> Layout:
         if self._is_one_part or self.device != _HOST:
@@ -190,15 +193,14 @@ class Joined(Layout):
         for number, part in enumerate(self.parts):
             types = (part.value_type, index_type(part.n_columns))
             kinds.setdefault((type(part), part.is_packed, part.device, types), []).append(number)
-        stacks, stack_numbers, places = [], *np.empty((2, len(self.parts)), np.int64)
+        stacks: list[Stack] = []
+        stack_numbers, places = np.empty((2, len(self.parts)), np.int64)
         for members in kinds.values():
             stack_numbers[members], places[members] = len(stacks), np.arange(len(members))
             stacks.append(stack_of([self.parts[number] for number in members]))
         return stacks, stack_numbers, places
 
-    def _fetched(
-        self, rows: np.ndarray, device: torch.device, allocate: Allocate | None
-    ) -> PartRows:
+    def _fetched(self, rows: np.ndarray, device: torch.device, allocate: Allocate | None) -> Layout:
         """These rows as they are stored. Those that are on the GPU `device` stay where they are,
         and the others are copied to the host, into one source for each stack."""
         allocate = allocate or partial(empty, device=_HOST)
@@ -224,6 +226,14 @@ class Joined(Layout):
                 source[own], rows[own] = len(sources) - 1, np.arange(len(own))
                 lengths[own] += np.diff(sources[-1].indptr.numpy())
 
+        only = sources[0] if len(sources) == 1 and places is None else None
+        if (
+            isinstance(only, Csr)
+            and (only.device, only.data.dtype) == (_HOST, self.value_type)
+            and only.n_columns == self.n_columns
+            and (self._maps.starts[part] < 0).all()
+        ):
+            return Plain(only)  # nothing is left to map or convert
         firsts = np.flatnonzero(np.diff(part, prepend=-1) | np.diff(rows, prepend=-1) - 1)
         fields = (firsts, source[firsts], rows[firsts], self._maps.starts[part[firsts]])
         lengths = lengths if places is None else lengths[places]

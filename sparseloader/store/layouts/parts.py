@@ -55,11 +55,11 @@ class Maps:
         starts = []
         for own, ranked in zip(maps, renumberings, strict=True):
             if ranked is None:
-                start = shared(own and own.targets)
+                start = shared(None if own is None else own.targets)
             else:
                 columns = ranked.cpu().numpy()
                 start = appended(columns if own is None else own.targets[columns])
-            starts.append((start, shared(own and own.copies)))
+            starts.append((start, shared(None if own is None else own.copies)))
         #: For each source, its runs' `MAP` and `COPIES`.
         self.starts = np.array(starts, np.int64).reshape(-1, 2)
         self.host = torch.from_numpy(np.concatenate(arrays))

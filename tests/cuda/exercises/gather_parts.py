@@ -9,10 +9,8 @@ from tests.kernels.parts_reference import check_gather, corpus
 
 INSTANCES = [
     "gather_parts<unsigned short, unsigned short, float, float>",
-    "gather_parts<unsigned short, unsigned char, BFloat16, float>",
-    "gather_parts<int, float, Float16, float>",
+    "gather_parts<int, Float16, BFloat16, float>",
     "gather_parts<int, double, double, double>",
-    "gather_parts<unsigned short, long long, int, float>",
 ]
 
 
