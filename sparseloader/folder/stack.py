@@ -59,7 +59,7 @@ class DiskStack(Stack):
             self._addresses[:, number] = [array.ctypes.data for array in arrays]
             self._sizes[:, number] = [array.itemsize for array in arrays]
             for at, file in enumerate(part._files):
-                path = np.frombuffer(os.fsencode(file.path) + b"\0", np.uint8)
+                path = np.frombuffer(os.fsencode(str(file.path)) + b"\0", np.uint8)
                 descriptor = -1 if file._held is None else file._held.descriptor
                 stamp = [n - (n >> 63 << 64) * (n > 0) for n in file._first_stamp or ()]  # as int64
                 self._files[at, number] = descriptor, path.ctypes.data, *stamp
