@@ -232,8 +232,8 @@ def _why_unread(probe: Probe) -> str:
         return "it is a zarr group, but not an AnnData: it has no X, obs or var"
     return {
         "folder": "it is not a store folder, a zarr store or a 10x mtx folder. It holds: "
-        f"{listing(probe.members)}. To join files, give a list of their paths, or convert each into "
-        "a subfolder, which makes a corpus.",
+        f"{listing(probe.members)}. To join files, give a list of their paths, or convert each "
+        "into a subfolder, which makes a corpus.",
         "zip": "it is a zip file, but neither a zarr store nor from scipy.sparse.save_npz. "
         f"Anything else must be unpacked first. It holds: {listing(probe.members)}",
         "tar": "it is a tar archive. Unpack it, and give the file or folder inside.",

@@ -18,7 +18,7 @@ from ..store.where import rows_where
 from . import placing
 from .columns import column_maps
 from .inputs import rows_of
-from .opening import Options, as_folder, locations_of, open_inputs
+from .opening import Options, is_store_folder, locations_of, open_inputs
 from .source import Source, choose_obsm
 
 
@@ -125,7 +125,7 @@ def load(
     options = Options.of(given)
     mmap, packed = bool(mmap), None if packed is None else bool(packed)
     if shard is not None and shard is not False:
-        if columns is not None and not (mmap or packed) and as_folder(source, options):
+        if columns is not None and not (mmap or packed) and is_store_folder(source, options):
             # A plain store that remembers the selection, for apply_to(), as in the first release.
             own = _from_folders(source, replace(options, columns=None), device, packed, mmap, shard)
             return own.select_columns(columns, missing=missing)
@@ -150,7 +150,7 @@ def _copy(source: Any, options: Options, device: DeviceLike, packed: bool | None
         return CSRStore(Matrix(layout, parts=inputs.corpus), whole.obs, whole.var, whole.obsm)
     old, rows = source._matrix, inputs.parts[0].rows
     shard = old.shard if old.shard is None or rows is None else old.shard.take(rows)
-    is_cut = source._chain.is_cut or not old.form.is_identity  # as by materialize()
+    is_cut = source._chain.is_cut or old.is_view  # as by materialize()
     copy = Matrix(layout, shard=shard, parts=old.parts)
     return CSRStore(copy, whole.obs, whole.var, whole.obsm, Chain(is_cut=is_cut))
 
@@ -207,7 +207,7 @@ def _view(store: CSRStore, options: Options) -> CSRStore:
     matrix, obs, obsm, chain = store._matrix, new.obs, dict(new.obsm), store._chain
     var, (columns,) = column_maps([new], options, are_joined=False)
     if columns is not None:  # its earlier steps were for other columns
-        is_cut = chain.is_cut or not matrix.form.is_identity
+        is_cut = chain.is_cut or matrix.is_view
         matrix, chain = matrix.map_columns(columns), Chain(is_cut=is_cut)
     if options.where is not None:
         rows = rows_where(obs, options.where)

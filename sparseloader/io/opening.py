@@ -137,15 +137,12 @@ def paths_of(source: Any) -> list[Path]:
     return [path for path in locations_of(source) if isinstance(path, Path)]
 
 
-def as_folder(source: Any, options: Options) -> Folder | None:
-    """The source opened as a store folder, if it is one."""
+def is_store_folder(source: Any, options: Options) -> bool:
     if not is_path(source):
-        return None
+        return False
     (path,) = locations_of(source, options.storage_options)
-    if isinstance(path, Path) and path.is_file():
-        return None
-    reader, path = formats.identify(path)
-    return Folder.open(path) if reader is formats.STORE else None
+    is_file = isinstance(path, Path) and path.is_file()
+    return not is_file and formats.identify(path)[0] is formats.STORE
 
 
 def open_source(source: Any, options: Options, scratch: Path | None = None) -> Source:

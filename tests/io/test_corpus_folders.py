@@ -129,7 +129,7 @@ def test_empty_parts_and_an_empty_choice(pair, tier):
     sl.convert(pair / "b", pair / "0", where="n_genes < 0")
     store = sl.load(pair, device="cpu", **tier)
     assert list(store.obs["part"].cat.categories) == ["0", "a", "b"]
-    whole = together({"a": STUDIES["lung"], "b": STUDIES["gut"]})[store.row_ids, ::-1]
+    whole = together({"a": STUDIES["lung"], "b": STUDIES["gut"]})[store.row_ids, [*"HGFEDCBA"]]
     assert_same(store, whole)
     assert_same(sl.load(pair, device="cpu", where="part == '0'", **tier), whole[:0])
 
