@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,9 @@ import torch
 from .. import kernels
 from ..folder.reading import Folder
 from ..folder.rows import OnDisk
+from ..folder.urls import Url
 from ..kernels.csr import Csr
+from ..prefetch import Ahead
 from ..store.corpus import JoinedArray
 from ..store.devices import require
 from ..store.layouts.column_map import ColumnMap
@@ -24,6 +28,8 @@ from ..store.layouts.plain import Plain
 from .source import Source
 
 _HOST = torch.device("cpu")
+#: Parts at a URL that are read at a time, and the most bytes of one that is read with others.
+_AT_ONCE, _BRIEF_BYTES = 16, 8 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +64,13 @@ class Input:
         """A folder's chosen rows, for reading them through."""
         assert self.folder is not None
         return self.folder.on_disk(subset=self.rows, crc_first=True, lazy=True)
+
+    @property
+    def is_remote(self) -> bool:
+        return self.folder is not None and isinstance(self.folder.path, Url)
+
+    def is_brief(self) -> bool:
+        return self.is_remote and self.on_disk.nbytes <= _BRIEF_BYTES
 
     def take(self, rows: np.ndarray) -> Input:
         if len(rows) == self.n_rows:
@@ -102,11 +115,24 @@ class Inputs:
         )
         return replace(self, whole=whole, parts=parts or [self.parts[0].take(rows)])
 
+    def read(self, function: Callable[[Input], Any]) -> Iterator[Any]:
+        """``function(part)`` for each part. Reading a small part at a URL is mostly waiting for
+        replies, so several of those are read at a time."""
+        for is_brief, parts in groupby(self.parts, Input.is_brief):
+            if is_brief:
+                with closing(Ahead(function, parts, _AT_ONCE, _AT_ONCE)) as ahead:
+                    yield from ahead
+            else:
+                yield from map(function, parts)
+
     def as_source(self) -> Source:
+        far = [part.on_disk for part in self.parts if part.is_remote and part.rows is not None]
+        with ThreadPoolExecutor(_AT_ONCE) as pool:
+            list(pool.map(OnDisk.index, far))
         stored = [part.stored for part in self.parts]
         return replace(
             self.whole,
-            blocks=lambda: chain.from_iterable(part.blocks() for part in self.parts),
+            blocks=lambda: chain.from_iterable(self.read(_blocks)),
             stored=None if None in stored else sum(filter(None, stored)),
         )
 
@@ -134,6 +160,10 @@ class ChosenRows(JoinedArray):
 def rows_of(array: Any, rows: np.ndarray) -> Any:
     """These rows of an `obsm` array. If it isn't in memory, they aren't read yet."""
     return array[rows] if isinstance(array, np.ndarray) else ChosenRows(array, rows)
+
+
+def _blocks(part: Input) -> Iterable[Csr]:
+    return list(part.blocks()) if part.is_brief() else part.blocks()
 
 
 def _only_rows(blocks: Iterator[Csr], rows: np.ndarray) -> Iterator[Csr]:

@@ -44,7 +44,10 @@ def in_memory(inputs: Inputs, device: torch.device, packed: bool | None) -> Layo
         if _stay_as_stored(inputs, packed):
             n_bytes = sum(part.on_disk.nbytes for part in inputs.parts)
             require(n_bytes, device, f"The matrix of {source.name}", "")
-            layouts = [part.on_disk.in_memory(device) for part in inputs.parts]
+            if device.type == "cpu":  # a GPU's streams belong to the caller's thread
+                layouts = list(inputs.read(lambda part: part.on_disk.in_memory(device)))
+            else:
+                layouts = [part.on_disk.in_memory(device) for part in inputs.parts]
             return join(layouts, [part.columns for part in inputs.parts])
         if is_packed:
             return pack(source.blocks, source.shape[1], device)
