@@ -31,6 +31,12 @@ def stream_handle(index: int) -> int:
     return torch.cuda.current_stream(index).cuda_stream if quick is None else quick(index)
 
 
+def may_be_transformed() -> bool:
+    """False only where no transform of `torch.func` is running."""
+    is_active = getattr(torch._C, "_are_functorch_transforms_active", None)
+    return is_active is None or is_active()
+
+
 def shared_storage(n_bytes: int) -> torch.UntypedStorage:
     """Host memory that another process can be given without a copy."""
     if hasattr(torch.UntypedStorage, "_new_shared"):

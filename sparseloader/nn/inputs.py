@@ -19,11 +19,11 @@ from ..kernels.form import Form
 from ..kernels.memory import Recycler
 from ..store.devices import require
 from ..store.layouts.untrimmed import Untrimmed
-from ..store.matrix import BLOCK_ROWS, Block, Matrix
+from ..store.matrix import Block, Matrix
 from .routes import is_sparse_quicker
 
-#: The most entries, or dense cells, that are worked out at a time. A usual batch is one block.
-BLOCK_NNZ = 1 << 24
+#: The most rows, entries and dense cells that are worked out at a time. A usual batch is one block.
+BLOCK_ROWS, BLOCK_NNZ = 1 << 16, 1 << 24
 BLOCK_CELLS = {"cpu": 1 << 26, "cuda": 1 << 28}
 
 Rows = tuple[slice, Csr | Tensor]
@@ -64,10 +64,9 @@ class Inputs:
     def times(self, weight: Tensor) -> Tensor:
         """``Y @ weight.T``: `[outputs, columns]` to `[rows, outputs]`."""
         matrix, weight = self.matrix, weight.to(self.dtype).contiguous()
-        shape = (matrix.shape[0], len(weight))
-        what, advice = f"A result of {shape[0]:,} x {shape[1]:,}", "Use a loader's batches."
-        require(shape[0] * shape[1] * weight.itemsize, matrix.device, what, advice)
-        out = None
+        shape, out = (matrix.shape[0], weight.shape[0]), None
+        n_bytes = shape[0] * shape[1] * weight.itemsize
+        require(n_bytes, matrix.device, "The layer's result", "Give it a loader's batches.")
         for span, rows in self._rows() if weight.numel() else ():
             if isinstance(rows, Tensor):
                 part = rows @ weight.T
@@ -89,10 +88,11 @@ class Inputs:
         shape, out = (gradient.shape[1], matrix.shape[1]), None
         for span, rows in self._rows() if all(shape) else ():
             part = self.memory.empty(shape, self.dtype)
+            factors = gradient if span.stop - span.start == matrix.shape[0] else gradient[span]
             if isinstance(rows, Tensor):
-                torch.mm(gradient[span].T, rows, out=part)
+                torch.mm(factors.T, rows, out=part)
             elif rows.nnz:
-                matrix.backend.linear_gradient(rows, gradient[span], part)
+                matrix.backend.linear_gradient(rows, factors, part)
             else:
                 continue
             out = part if out is None else out.add_(part)
@@ -166,7 +166,7 @@ class Inputs:
         most_rows = BLOCK_ROWS
         if not self.is_sparse:
             most_cells = BLOCK_CELLS.get(matrix.device.type, BLOCK_CELLS["cpu"])
-            most_rows = max(1, most_cells // max(1, layout.n_columns))
+            most_rows = min(most_rows, max(1, most_cells // max(1, layout.n_columns)))
         csr = layout.arrays if isinstance(layout, Untrimmed) and not trimmed else layout.csr
         if csr is not None and 0 < csr.n_rows <= most_rows and csr.nnz <= BLOCK_NNZ:
             return [Block(slice(0, csr.n_rows), csr, matrix.form)]

@@ -19,6 +19,7 @@ from ..ops.products import without_autocast
 from ..store.matrix import Matrix
 from ..store.store import CSRStore
 from .inputs import Inputs, every_row
+from .product import product
 
 _ROUTES = ("auto", "sparse", "dense")
 
@@ -107,26 +108,28 @@ class SparseLinear(nn.Linear):
         matrix, weight, bias = store._matrix, self.weight, self.bias
         device, dtype, route = matrix.device, weight.dtype, self.route
         _check(matrix, weight)
-        can_autocast = dtype != torch.float64 and torch.amp.is_autocast_available(device.type)
-        if can_autocast and torch.is_autocast_enabled(device.type):
-            dtype = torch.get_autocast_dtype(device.type)
+        kind = device.type
+        can_autocast = dtype != torch.float64 and torch.amp.is_autocast_available(kind)
+        if can_autocast and torch.is_autocast_enabled(kind):
+            dtype = torch.get_autocast_dtype(kind)
         if self.sparse:
             route = "sparse"
-        elif device.type == "cuda" and torch.are_deterministic_algorithms_enabled():
+        elif kind == "cuda" and torch.are_deterministic_algorithms_enabled():
             route = "dense"  # the sparse gradient is added up by atomics there
         dropout = self.dropout if self.training else 0.0
         if device not in self._memory:
             self._memory[device] = Recycler(device)
         inputs = Inputs.of(
-            matrix, len(weight), dtype, route, dropout, self._memory[device],
+            matrix, weight.shape[0], dtype, route, dropout, self._memory[device],
             torch.is_grad_enabled(),
         )  # fmt: skip
-        with without_autocast(device):
-            if self.sparse:
+        if self.sparse:
+            with without_autocast(device):
                 out = inputs.looked_up(self.embedding.weight)
-            else:
-                out = _Product.apply(weight, inputs, False)
-            return (out if bias is None else out + bias.to(out.dtype)).to(dtype)
+        else:
+            out = product(weight, inputs)
+        out = out if bias is None else out + bias
+        return out if out.dtype == dtype else out.to(dtype)
 
     def extra_repr(self) -> str:
         defaults = {"dropout": 0.0, "sparse": False, "route": "auto"}
@@ -176,35 +179,3 @@ def _check(matrix: Matrix, weight: Tensor) -> None:
         )
     if not weight.is_floating_point():
         raise TypeError(f"a store needs a layer of real floats, not {weight.dtype}")
-
-
-class _Product(torch.autograd.Function):
-    """``Y @ dense.T``, or ``dense.T @ Y``. Each is the other's derivative, to any order."""
-
-    @staticmethod
-    def forward(dense: Tensor, inputs: Inputs, transposed: bool) -> Tensor:
-        with without_autocast(dense.device):
-            # Detached, since autograd forbids changing in place an output that is a view.
-            return (inputs.transposed_times if transposed else inputs.times)(dense).detach()
-
-    @staticmethod
-    def setup_context(ctx: Any, arguments: tuple[Any, ...], output: Tensor) -> None:
-        _, ctx.inputs, ctx.transposed = arguments
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _Product.apply(gradient, ctx.inputs, not ctx.transposed), None, None
-
-    @staticmethod
-    def jvp(ctx: Any, tangent: Tensor, *_: None) -> Tensor:
-        return _Product.apply(tangent, ctx.inputs, ctx.transposed)
-
-    @staticmethod
-    def vmap(
-        info: Any, axes: tuple[Any, ...], dense: Tensor, inputs: Inputs, transposed: bool
-    ) -> tuple[Tensor, int]:
-        """Several layers are one layer with all their outputs."""
-        axis = int(transposed)
-        stacked = dense.movedim(axes[0], axis)
-        product = _Product.apply(stacked.flatten(axis, axis + 1), inputs, transposed)
-        return product.unflatten(1 - axis, stacked.shape[axis : axis + 2]), 1 - axis

@@ -18,11 +18,9 @@ def test_every_edge_of_a_square(backend, device, dtype):
         check(backend, device, counts(9, n_columns, 0.3 + (n_columns == 1)), n_outputs, dtype)
 
 
-@pytest.mark.parametrize("lines", [4, 8])
-def test_many_tiles_and_stripes(monkeypatch, lines):
+def test_many_tiles_and_stripes(monkeypatch):
     monkeypatch.setattr(cpu, "_TILE_BYTES", 8192)
     monkeypatch.setattr(cpu, "_SORTED_ENTRIES", 1)
-    monkeypatch.setattr(cpu, "PANEL_LINES", lines)
     check(cpu, "cpu", counts(300, 2501, 0.1), 200)
     check(cpu, "cpu", counts(4, 9001, 0.002)[[0, 1, 3]], 20)  # a tile of many runs
 

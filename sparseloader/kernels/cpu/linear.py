@@ -12,78 +12,87 @@ of threads.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ..csr import Csr
 from ..memory import Recycler
-from .compiler import claim, launch
+from .compiler import claim, prepare
 from .intrinsics import LINE, Pointer, address, advance, atomic_add, item_size, prefetch
 from .numbers import inlined
-from .panels import PANEL_LINES, collect, first_from, prefetch_entries, total, transpose
+from .panels import collect, first_from, prefetch_entries, total, transpose
 from .threads import threads_for
 
-_TILE_BYTES = 384 << 10
-#: Fewer lines than this leave the adders waiting for their own results.
-_FEWEST_LINES = 4
+_TILE_BYTES = 256 << 10
+#: The lines in a panel. Fewer leave the adders waiting for their own results, and more crowd L2.
+_LINES = 4
 #: Entries that are sorted by column at a time, and the fewest a row that pay for entering it.
 _SORTED_ENTRIES, _SHORTEST_RUN = 1 << 15, 8
 #: Columns of the gradient that are summed before they are written. Every type's lanes divide it.
 _RUN = 256
-_STRIPES_A_THREAD = 4
+_STRIPES_A_THREAD = 2
 _AHEAD = 4
 
-_CPU = torch.device("cpu")
-_tiles, _numbers = Recycler(_CPU), Recycler(_CPU)
+_scratch = Recycler(torch.device("cpu"))
 
 
 def linear(matrix: Csr, weight: Tensor) -> Tensor:
     n_rows, n_outputs, lanes = matrix.n_rows, weight.shape[0], LINE // weight.itemsize
     n_lines = _divide_up(n_outputs, lanes)
+    lines = min(n_lines, _LINES)
     n_threads = threads_for(weight.nbytes + matrix.nnz * n_lines * LINE)
     # Threads share out the outputs first, since those that share out rows transpose the same tiles.
-    lines = min(n_lines, _FEWEST_LINES)
-    n_groups = _divide_up(n_threads, _divide_up(n_lines, lines))
-    group = _divide_up(n_rows, n_groups)
+    group = _divide_up(n_rows, _divide_up(n_threads, _divide_up(n_lines, lines)))
     tile = lanes * _divide_up(min(matrix.n_columns, _TILE_BYTES // (lines * LINE)), lanes)
-    out = weight.new_zeros(n_rows, n_lines * lanes)
-    tiles = _tiles.empty((n_threads, tile, lines * lanes), weight.dtype)
-    cursors = _numbers.empty((n_threads, group), torch.int64)
-    launch(
-        _linear, n_threads, *_source(matrix), weight, n_outputs, out, n_lines,
-        lines, tile, group, tiles, cursors,
+    tile_bytes = n_threads * tile * lines * LINE
+    scratch = _scratch.empty((tile_bytes + n_threads * group * 8,), torch.uint8)
+    out, tiles = weight.new_zeros(n_rows, n_lines * lanes), scratch.data_ptr()
+    _prepared(_linear, matrix.indices.dtype, weight.dtype)(
+        n_threads, *_source(matrix), weight.data_ptr(), n_outputs, out.data_ptr(), n_lines,
+        lines, tile, group, tiles, tiles + tile_bytes,
     )  # fmt: skip
-    return out if n_outputs == out.shape[1] else out[:, :n_outputs].contiguous()
+    return out if n_outputs == n_lines * lanes else out[:, :n_outputs].contiguous()
 
 
 def linear_gradient(matrix: Csr, gradient: Tensor, out: Tensor) -> None:
-    (n_rows, n_outputs), n_columns = gradient.shape, matrix.n_columns
-    lanes = LINE // out.itemsize
+    (n_rows, n_outputs), lanes = gradient.shape, LINE // out.itemsize
     n_lines = _divide_up(n_outputs, lanes)
-    n_panels = _divide_up(n_lines, PANEL_LINES)
-    lines = _divide_up(n_lines, n_panels)
+    lines = _divide_up(n_lines, _divide_up(n_lines, _LINES))
     n_threads = threads_for(out.nbytes + matrix.nnz * n_lines * LINE)
-    stripe = lanes * _divide_up(n_columns, lanes * n_threads * _STRIPES_A_THREAD)
+    stripe = lanes * _divide_up(matrix.n_columns, lanes * n_threads * _STRIPES_A_THREAD)
     # A tile of columns ends at the first whole line after it has the entries that are wanted.
     wanted = max(_SORTED_ENTRIES, _SHORTEST_RUN * n_rows)
-    room = lanes * (_divide_up(wanted, lanes) + n_rows)
-    reals = _tiles.empty((n_threads, _RUN * lines * lanes + 2 * room), out.dtype)
-    numbers = _numbers.empty((n_threads, 2 * n_rows + stripe), torch.int32)
-    launch(
-        _linear_gradient, n_threads, *_source(matrix), _in_panels(gradient, lines * lanes),
-        n_outputs, out, lines, stripe, wanted, room, reals, reals.view(torch.int32), numbers,
+    room = lanes * _divide_up(min(matrix.nnz, wanted + lanes * n_rows), lanes)
+    real_bytes = n_threads * (_RUN * lines * LINE + 2 * room * out.itemsize)
+    scratch = _scratch.empty((real_bytes + n_threads * (2 * n_rows + stripe) * 4,), torch.uint8)
+    panels, reals = _in_panels(gradient, lines * lanes), scratch.data_ptr()
+    _prepared(_linear_gradient, matrix.indices.dtype, out.dtype)(
+        n_threads, *_source(matrix), panels.data_ptr(), n_outputs, out.data_ptr(), lines,
+        stripe, wanted, room, reals, reals, reals + real_bytes,
     )  # fmt: skip
+
+
+@cache
+def _prepared(kernel: Any, index: torch.dtype, real: torch.dtype) -> Callable[..., None]:
+    """With small batches, working out the types at each launch would take as long as the sums."""
+    last = (torch.int64,) if kernel is _linear else (torch.int32, torch.int32)
+    return prepare(kernel, torch.int64, index, real, 0, 0, real, 0, real, 0, 0, 0, 0, real, *last)
 
 
 def _in_panels(gradient: Tensor, width: int) -> Tensor:
     """`[panels, rows, width]`. With whole rows, a panel would crowd into a few cache sets."""
     if missing := -gradient.shape[1] % width:
         gradient = torch.nn.functional.pad(gradient, (0, missing))
-    return gradient.view(len(gradient), -1, width).transpose(0, 1).contiguous()
+    return gradient.view(gradient.shape[0], -1, width).transpose(0, 1).contiguous()
 
 
-def _source(matrix: Csr) -> tuple[Tensor, Tensor, Tensor, int, int]:
-    return matrix.indptr, matrix.indices, matrix.data, matrix.n_rows, matrix.n_columns
+def _source(matrix: Csr) -> tuple[int, ...]:
+    arrays = (matrix.indptr.data_ptr(), matrix.indices.data_ptr(), matrix.data.data_ptr())
+    return *arrays, matrix.n_rows, matrix.n_columns
 
 
 def _divide_up(total: int, size: int) -> int:

@@ -10,7 +10,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
@@ -19,8 +18,6 @@ from .intrinsics import LINE, Pointer, advance, item_size, prefetch, stack_room
 from .numbers import inlined
 
 MAX_LINES = 8
-#: A panel must fit the vector registers: 32 of a line each with AVX-512, else a quarter of that.
-PANEL_LINES = MAX_LINES if torch.backends.cpu.get_cpu_capability() == "AVX512" else MAX_LINES // 2
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 

@@ -15,10 +15,11 @@ from ..csr import Csr
 from .compiler import claim, launch
 from .intrinsics import LINE, Pointer, advance, item_size, like, on_stack
 from .numbers import inlined
-from .panels import PANEL_LINES, collect, first_from, prefetch_entries, spread
+from .panels import MAX_LINES, collect, first_from, prefetch_entries, spread
 from .threads import threads_for
 
-_LINES = PANEL_LINES
+# A panel must fit the vector registers: 32 of a line each with AVX-512, else a quarter of that.
+_LINES = MAX_LINES if torch.backends.cpu.get_cpu_capability() == "AVX512" else MAX_LINES // 2
 _TILE_BYTES = 384 << 10
 #: Tiles are widened until a row has about this many entries in each, to pay for entering it.
 _SHORTEST_RUN = 24
