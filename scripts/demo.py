@@ -1,4 +1,4 @@
-"""Train a cell-type classifier through sparseloader, and time the loader beside scipy."""
+"""Train a cell-type classifier through sparseloader, and time its steps beside scipy's."""
 
 from __future__ import annotations
 
@@ -12,19 +12,28 @@ from torch.nn.functional import cross_entropy
 
 import sparseloader as sl
 from sparseloader.bench.contenders import Job, sparseloader
+from sparseloader.bench.report import Comparison
+from sparseloader.bench.suites import training
 from sparseloader.bench.suites.loader import compare
 from sparseloader.bench.synthetic import labelled_counts
 
 BATCH_SIZE = 128
+HIDDEN = 128
 STEPS = 400
 TIMED_ROWS = 20_000
 
 
 def train(data: sl.CSRStore, label: str, rows: np.ndarray) -> torch.nn.Module:
-    loader = sl.SparseLoader(data, BATCH_SIZE, shuffle=True, obs={"y": label}, rows=rows)
+    loader = sl.SparseLoader(
+        data, BATCH_SIZE, shuffle=True, obs={"y": label}, rows=rows, output="store"
+    )
     torch.manual_seed(0)
-    model = torch.nn.Linear(data.shape[1], len(loader.categories["y"]), device=data.device)
-    optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
+    model = torch.nn.Sequential(
+        sl.nn.SparseLinear(data.shape[1], HIDDEN),
+        torch.nn.ReLU(),
+        torch.nn.Linear(HIDDEN, len(loader.categories["y"])),
+    ).to(data.device)
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-3, fused=True)
     epochs = -(-STEPS // len(loader))
     for epoch in range(1, epochs + 1):
         total = torch.zeros((), device=data.device)
@@ -41,7 +50,7 @@ def train(data: sl.CSRStore, label: str, rows: np.ndarray) -> torch.nn.Module:
 
 @torch.no_grad()
 def accuracy(model: torch.nn.Module, data: sl.CSRStore, label: str, rows: np.ndarray) -> float:
-    loader = sl.SparseLoader(data, 1024, obs={"y": label}, rows=rows)
+    loader = sl.SparseLoader(data, 1024, obs={"y": label}, rows=rows, output="store")
     right = sum((model(batch["X"]).argmax(1) == batch["y"]).sum() for batch in loader)
     return float(right) / len(rows)
 
@@ -73,13 +82,18 @@ def demo(file: str | None, label: str | None) -> None:
     held_out, fitted = np.split(rows, [max(1, len(rows) // 5)])
     if not len(fitted):
         raise ValueError(f"obs[{label!r}] labels too few rows to train on")
-    print(f"Training a linear classifier of {label!r} on {len(fitted):,} cells")
+    print(f"Training a classifier of {label!r} on {len(fitted):,} cells, through SparseLinear")
     score = accuracy(train(data, label, fitted), data, label, held_out)
     print(f"Held-out accuracy: {score:.1%} on {len(held_out):,} cells\n")
 
     print(f"Shuffled batches of {BATCH_SIZE}{', normalised and logged' if is_counts else ''}:")
     job = Job(matrix, BATCH_SIZE, store.device, normalised=is_counts)
-    timed = compare(job, {"sparseloader": sparseloader(job, sample)}, repeats=5)
+    report(compare(job, {"sparseloader": sparseloader(job, sample)}, repeats=5))
+    print(f"Whole training steps, with a first layer of {HIDDEN}:")
+    report(training.compare(job, sample, 3, {}, HIDDEN))
+
+
+def report(timed: Comparison) -> None:
     figures = timed.figures()
     ours, scipy = figures["sparseloader"], max(figures[name]["rows/s"] for name in timed.baselines)
     print(f"  sparseloader {ours['rows/s']:12,.0f} rows/s, {ours['x baseline']:.1f} times scipy")
