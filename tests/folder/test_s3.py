@@ -126,6 +126,22 @@ def test_ranges_are_fetched_side_by_side(proxy):
     assert next(asked) > together.parties
 
 
+@pytest.mark.parametrize("layout", ["plain", "packed"])
+def test_small_parts_are_fetched_side_by_side(proxy, upload, layout):
+    for part, top in enumerate(range(0, 48, 16)):
+        upload(f"small-{layout}/{part}", X[top : top + 16], layout, OBS[top : top + 16])
+    together = threading.Barrier(3, timeout=30)
+
+    def wait_for_the_others(name):
+        if name in ("rows.checksums.npy", ENTRIES[1 if layout == "plain" else 2]):
+            together.wait()
+
+    proxy.fault = wait_for_the_others
+    store = load(proxy, f"small-{layout}", where="n % 16 < 8")
+    np.testing.assert_array_equal(store[:], X[np.arange(48) % 16 < 8].toarray())
+    assert not together.broken
+
+
 def test_a_corpus_and_a_part_that_it_gains(proxy, upload, bucket):
     upload("atlas/a", X[:20], obs=OBS[:20])
     upload("atlas/b c", X[20:30], "packed", OBS[20:30])
