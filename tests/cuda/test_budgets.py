@@ -52,6 +52,16 @@ class Epoch(NamedTuple):
     operations: tuple[int, int]
     #: Bytes beside the batch, for each entry of a window. A stored entry takes 3.
     scratch: float
+    #: What comes before normalising.
+    first: Callable = lambda store: store
+
+
+def thinned(store):
+    return store.thin((0.2, 0.9))
+
+
+def thinned_and_selected(store):
+    return thinned(store).select_columns(range(1, COLUMNS))
 
 
 PLAIN, PACKED = {"device": "cuda"}, {"device": "cuda", "packed": True}
@@ -74,6 +84,11 @@ EPOCHS = {
     "host, tokens": Epoch(HOST, TOKENS, (1, 0), (0, 2), 6.6),
     "packed, tokens": Epoch(PACKED, TOKENS, (1, 1), (0, 4), 3.4),
     "disk": Epoch(DISK, {}, (1, 0), (0, 2), 6.5),
+    "thinned": Epoch(PLAIN, {}, (1, 4), (0, 12), 5.1, thinned),
+    "thinned, tokens": Epoch(PLAIN, TOKENS, (1, 4), (0, 12), 5.3, thinned),
+    "thinned, selected": Epoch(PLAIN, {}, (1, 7), (0, 16), 8.2, thinned_and_selected),
+    "thinned, packed": Epoch(PACKED, {}, (1, 5), (0, 12), 5.1, thinned),
+    "thinned, host": Epoch(HOST, {}, (1, 4), (0, 13), 9.8, thinned),
 }
 
 
@@ -93,11 +108,11 @@ def names(cost, *kinds):
 def test_an_epoch(folder, path):
     budget = EPOCHS[path]
     with simulated_gpu():
-        view = sl.load(folder, **budget.load).normalize_total(1e4).log1p()
+        view = budget.first(sl.load(folder, **budget.load)).normalize_total(1e4).log1p()
         loader = sl.SparseLoader(view, BATCH, shuffle=True, device="cuda", **budget.loader)
-        loader.set_epoch(0)
+        loader.set_epoch(1)  # in epoch 0, thinned rows have their totals already
         batch_bytes = max(n_bytes(batch["X"]) for batch in loader)
-        loader.set_epoch(0)
+        loader.set_epoch(1)
         with measure() as cost:
             deque(loader, 0)
     for kind, each in (("launch", budget.launches), ("operation", budget.operations)):

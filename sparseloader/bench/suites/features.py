@@ -28,7 +28,7 @@ from ..contenders import TARGET_SUM, Job, drain, from_loader, require, sparseloa
 from ..report import Comparison
 from ..timing import race
 from ..workloads import Settings
-from . import ranked, tokens
+from . import ranked, thinning, tokens
 from .loader import OURS, compare
 from .ops import product
 
@@ -45,7 +45,8 @@ def run(settings: Settings) -> Iterator[Comparison]:
         store = load(matrix, device=settings.device)
         job = Job(matrix, max(settings.batch_sizes_of(workload)), settings.device, settings.dtype)
         for name, time_epochs in EPOCHS.items():
-            yield time_epochs(job, store, settings.repeats, case | {"job": name})
+            if name != "thin" or thinning.can_be_thinned(matrix):
+                yield time_epochs(job, store, settings.repeats, case | {"job": name})
         yield product(matrix, store, settings, case)
         for name, prepare in OPERATIONS.items():
             if name != "normalize_total" or workload.is_counts:
@@ -133,6 +134,7 @@ EPOCHS: dict[str, Callable[[Job, CSRStore, int, dict[str, Any]], Comparison]] = 
     "weights": _weights,
     "csr": _csr,
     "ranked": ranked.compare,
+    "thin": thinning.compare,
     **{f"{name} tokens": partial(tokens.compare, name) for name in tokens.MODELS},
 }
 
