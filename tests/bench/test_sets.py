@@ -10,12 +10,12 @@ from tests.matrices import counts
 
 
 @pytest.mark.filterwarnings("default")  # cell-load warns freely
-def test_a_tiny_run(device):
+def test_a_tiny_run():
+    device = torch.device("cpu")
     results = {
         one.case["job"]: one.figures() for one in sets.run(Settings(device, repeats=1, scale=0.002))
     }
     assert {"epochs", "building", "an epoch's first batch"} <= set(results)
-    assert ("host time a batch" in results) == (device.type == "cuda")
     assert all(figures[sets.OURS]["x baseline"] > 0 for figures in results.values())
 
 

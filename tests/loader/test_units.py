@@ -48,10 +48,23 @@ def scattered(columns, values):
     return values.new_zeros(*values.shape[:-1], 37).scatter_add_(-1, columns, values)
 
 
-@pytest.mark.parametrize("tier", TIERS)
-@pytest.mark.parametrize("name", SAMPLERS)
+@pytest.mark.parametrize(
+    ("name", "tier", "device"),
+    [
+        *(
+            (name, tier, "cpu")
+            for name in SAMPLERS
+            for tier in ("plain", "packed", "disk", "corpus")
+        ),
+        *(pytest.param("own", tier, "cuda", marks=pytest.mark.gpu) for tier in ("plain", "host")),
+    ],
+)
 def test_every_output_and_label_takes_the_units_shape(folder, name, tier, device):
-    store = sl.load(folder, **TIERS[tier] or {"device": device})
+    device = torch.empty(0, device=device).device
+    store = sl.load(folder, **TIERS.get(tier) or {"device": device})
+    if tier == "corpus":
+        on_disk = sl.load(sl.convert(store.take(slice(60, None)), folder.parent / name), mmap=True)
+        store = sl.concat([store.take(slice(60)), on_disk])
     outputs = {
         "csr": "csr",
         "ranked": "ranked",
@@ -90,6 +103,13 @@ def test_matrices_are_paired_by_name():
     first = sl.load(X, obs=OBS.set_axis([f"cell{k}" for k in range(ROWS)]), device="cpu")
     for part in parts_of(make("sets", store={"X": first, "Y": first.take(slice(None, None, -1))})):
         assert part["X"].tolist() == part["Y"].tolist() == DENSE[part["index"]].tolist()
+
+
+def test_a_row_is_thinned_in_the_same_way_in_any_unit():
+    thinned = screen().thin(0.5)
+    (plain,) = sl.SparseLoader(thinned, ROWS)
+    for part in parts_of(make("sets", store=thinned)):
+        assert torch.equal(part["X"], plain["X"][part["index"]] * part["mask"][..., None])
 
 
 def test_changing_a_batch_leaves_its_controls_alone():
