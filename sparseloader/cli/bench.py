@@ -9,7 +9,7 @@ import typer
 
 SUITES = (
     "loader", "features", "busy", "ops", "ranked", "files", "tiers", "training", "peers", "size",
-    "tiles", "tokens", "thinning", "sets", "parts", "cold", "scale",
+    "tiles", "tokens", "sets", "thinning", "sets", "parts", "cold", "scale",
 )  # fmt: skip
 _DTYPES = ("float32", "float16", "bfloat16", "float64")
 
