@@ -179,7 +179,7 @@ def _loses_some(store: CSRStore, options: Options, old: Folder) -> bool:
     if layout.on_disk:
         had = {"obsm": old.obsm_files, **{kind: table.names for kind, table in old.tables.items()}}
         is_dropped = any(name not in kept[kind] for kind in kept for name in had[kind])
-        return is_dropped or not store._matrix.form.is_identity
+        return is_dropped or store._matrix.is_view
     return any(isinstance(a, DiskArray) and n not in kept["obsm"] for n, a in store._obsm.items())
 
 
