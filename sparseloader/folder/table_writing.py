@@ -17,8 +17,10 @@ from ..store.annotations import Table
 from .encodings import Description, encode, to_json
 from .tables import file_names
 
-_PARQUET = {"compression": "zstd", "write_page_checksum": True}
-#: A row group lists all of a column's labels if there are no more, and else only its own.
+# Minima and maxima would be two fifths of the work of writing.
+_PARQUET = {"compression": "zstd", "write_page_checksum": True, "write_statistics": False}
+#: A row group lists all of a column's labels if there are no more, and else only its own. Were all
+#: always listed, labels that grow with the rows, such as barcodes, would take quadratic work.
 _MOST_LISTED = 1 << 12
 #: Each piece that waits for its row group takes some kilobytes, however short it is.
 _MOST_WAITING = 128
@@ -143,7 +145,7 @@ class _Field:
         if self.description["categories"]["encoding"] != "text":
             return pa.array(codes, mask=gaps)
         if len(labels) > _MOST_LISTED:
-            used, codes = np.unique(codes.clip(0), return_inverse=True)
+            codes, used = pd.factorize(codes.clip(0))
             labels = labels.take(used)
         # As labels, so that any reader of Parquet shows them.
         return pa.DictionaryArray.from_arrays(pa.array(codes.astype(np.int32), mask=gaps), labels)

@@ -20,6 +20,7 @@ from ..store.pieces import (
     Names,
     PieceReader,
     as_index,
+    categorical_type,
     frame_of,
     numbered,
     piece_lengths,
@@ -136,7 +137,7 @@ class TableReader(PieceReader):
         *_, lists = next(_batches(self.categories, list(described), 1, None))
         with self._decoding():
             return {
-                field: pd.CategoricalDtype(
+                field: categorical_type(
                     as_index(decode(lists[field][0].values, d["categories"])), d["ordered"]
                 )
                 for field, d in described.items()

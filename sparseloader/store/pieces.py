@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,8 @@ import pandas as pd
 PIECE_ROWS = 1 << 16
 
 Names = Sequence[Any] | None
+
+_LABELS: WeakValueDictionary[Any, pd.Index] = WeakValueDictionary()
 
 
 class PieceReader(ABC):
@@ -167,6 +170,14 @@ def frame_of(columns: Sequence[pd.Series], labels: Sequence[Any], index: pd.Inde
         labels = pd.Index(labels, None if labels else object, tupleize_cols=False)
     frame.index, frame.columns = index, labels
     return frame
+
+
+def categorical_type(labels: pd.Index, ordered: bool) -> pd.CategoricalDtype:
+    """The type with these categories. Tables that have the same text for them share one index, so
+    that thousands of parts hold their labels once."""
+    if labels.inferred_type == "string" and len(labels) <= PIECE_ROWS:  # True would pass for 1
+        labels = _LABELS.setdefault((labels.dtype, labels.name, *labels.tolist()), labels)
+    return pd.CategoricalDtype(labels, ordered)
 
 
 def as_index(column: pd.Series, name: Any = None) -> pd.Index:

@@ -184,14 +184,11 @@ def _firsts(table: PieceReader, name: Any, first_row: pd.Series) -> pd.Series:
 
 
 def _shared(firsts: pd.Series, seen: dict[Any, pd.Series]) -> pd.Series:
-    """`firsts` or its equal from another table, so that many tables' labels are held once."""
+    """`firsts` or its like from another table, since a Series for each would take kilobytes."""
     if not isinstance(firsts.dtype, pd.CategoricalDtype):
         return firsts
-    labels = firsts.dtype.categories
-    if labels.inferred_type != "string":  # among others, 1 and True would be equal
-        return firsts
-    key = (tuple(labels.tolist()), labels.dtype, firsts.dtype.ordered, *firsts.array.codes.tolist())
-    return seen.setdefault(key, firsts)
+    values = firsts.array
+    return seen.setdefault((id(values.categories), values.ordered, *values.codes.tolist()), firsts)
 
 
 def _column_pieces(table: PieceReader, name: Any) -> Iterator[pd.Series]:

@@ -19,7 +19,7 @@ import pandas as pd
 
 from ..errors import FormatError
 from .annotations import nullable_type
-from .pieces import frame_of, joined_column
+from .pieces import PIECE_ROWS, frame_of, joined_column
 
 _WHOLE_NUMBER = re.compile(r"(-?(?:0|[1-9][0-9]{0,30}))(?:\.0)?")
 
@@ -36,17 +36,23 @@ class Union:
     is_given: list[bool]
     has_gaps: bool
     spelling: _Spelling | None
+    #: The numbers of the tables in which it changes some label.
+    respelled: set[int]
     as_floats: bool
 
     @classmethod
     def of(cls, columns: Columns, lengths: Sequence[int]) -> Union:
         """`columns` are whole, or else what `first_values` or `telling_values` gave."""
-        spelling, as_floats = _spelling(columns), False
+        spelling, respelled, as_floats = _spelling(columns), set(), False
         if spelling is not None:
             has_fractions = any(
                 c.dtype.kind == "f" and (c.dropna() % 1).any() for c in columns if c is not None
             )
-            columns = [spelling.applied(c) if _has_values(c) else c for c in columns]
+            given, columns = (
+                columns,
+                [spelling.applied(c) if _has_values(c) else c for c in columns],
+            )
+            respelled = {at for at, column in enumerate(columns) if column is not given[at]}
             if has_fractions and not spelling.distinct:
                 # Measurements stay numbers, if all the text is one.
                 with suppress(TypeError, ValueError):
@@ -56,17 +62,20 @@ class Union:
         # A column of nothing but missing values has whatever type its writer fell back on.
         typed = [c for c, has in present if has or _is_categorical(c)] or [present[0][0]]
         has_gaps = any(length and not has for length, has in zip(lengths, is_given, strict=True))
-        return cls(_common_type(typed), is_given, has_gaps, spelling, as_floats)
+        return cls(_common_type(typed), is_given, has_gaps, spelling, respelled, as_floats)
 
     def piece(self, table: int, column: pd.Series | None, length: int) -> pd.Series:
         """`length` rows of table number `table`, as they are in the union, numbered from 0."""
         dtype = nullable_type(self.dtype) if self.has_gaps else self.dtype
         if column is None or not self.is_given[table]:
             return pd.Series([], dtype=dtype).reindex(pd.RangeIndex(length))
+        are_labels = _is_categorical(column) and isinstance(dtype, pd.CategoricalDtype)
+        if are_labels and table not in self.respelled and self._has_labels_of(column.dtype):
+            return pd.Series(pd.Categorical.from_codes(column.array.codes, dtype=dtype), copy=True)
         if _is_categorical(column) and len(column.dtype.categories) > max(length, 1000):
             column = column.cat.remove_unused_categories()  # or each piece would go through all
-        if self.spelling is not None:
-            column = self.spelling.applied(column)
+        if self.spelling is not None and table in self.respelled:
+            column = self.spelling.applied(column, always=True)
         if self.as_floats:
             column = _floats(column)
         if not isinstance(dtype, pd.CategoricalDtype):
@@ -76,6 +85,11 @@ class Union:
         codes = [*map(self._codes.__getitem__, labels.categories.tolist()), -1]
         narrow = np.array(codes, np.min_scalar_type(-len(self._codes) - 1))
         return pd.Series(pd.Categorical.from_codes(narrow[labels.codes], dtype=dtype), copy=False)
+
+    def _has_labels_of(self, dtype: pd.CategoricalDtype) -> bool:
+        ours, theirs = self.dtype.categories, dtype.categories
+        is_text = ours.inferred_type == "string"  # among others, 1 and True would be equal
+        return bool(is_text and len(ours) <= PIECE_ROWS and ours.equals(theirs))
 
     @cached_property
     def _codes(self) -> dict[Any, int]:
@@ -168,12 +182,13 @@ class _Spelling:
     #: Meanings that one table spells in two ways, and so holds to be different.
     distinct: set[Any]
 
-    def applied(self, column: pd.Series) -> pd.Series:
+    def applied(self, column: pd.Series, always: bool = False) -> pd.Series:
+        """A new column, whose missing values are NaN; or the same, if no label changes."""
         labelled = _labelled(column)
         labels = list(labelled.categories.to_numpy())
-        if (new := [*map(self._spelled, labels)]) == labels:
+        if (new := [*map(self._spelled, labels)]) == labels and not always:
             return column
-        codes, names = pd.Index(new, tupleize_cols=False).factorize()
+        codes, names = pd.Index(new, None if new else object, tupleize_cols=False).factorize()
         codes = np.append(codes, -1)[labelled.codes]
         values = pd.Series(pd.Categorical.from_codes(codes, names, labelled.ordered))
         return values if _is_categorical(column) else values.astype(names.dtype)
@@ -235,8 +250,9 @@ def _is_categorical(column: pd.Series) -> bool:
 
 
 def _is_text(column: pd.Series) -> bool:
-    values = column.dtype.categories if _is_categorical(column) else column
-    return bool(pd.api.types.infer_dtype(values) == "string")
+    if _is_categorical(column):
+        return bool(column.dtype.categories.inferred_type == "string")
+    return bool(pd.api.types.infer_dtype(column) == "string")
 
 
 def _has_values(column: pd.Series | None) -> bool:
@@ -269,7 +285,7 @@ def _common_type(columns: list[pd.Series]) -> Any:
         return np.dtype(object)  # several labels a row
     if any(map(_is_categorical, columns)):
         labels = [_labelled(column).categories for column in columns]
-        labels = [some for some in labels if len(some)] or labels[:1]
+        labels = list({id(some): some for some in labels if len(some)}.values()) or labels[:1]
         categories = _union(labels)
         if len({some.dtype.kind for some in labels}) > 1:
             labels = [some.astype(object) for some in labels]

@@ -1,6 +1,7 @@
 import json
 
 import h5py
+import pandas as pd
 import pytest
 import torch
 
@@ -100,3 +101,45 @@ def test_verify_names_the_damaged_file(tmp_path, capsys):
     (folder / "obs.parquet").write_bytes(whole[:50] + bytes([whole[50] ^ 1]) + whole[51:])
     assert "obs.parquet is damaged" in verify(folder)
     assert "not a store folder" in verify(folder / "data.npy")
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    for name, genes in (("a", range(37)), ("b", range(3, 40)), ("c", range(37))):
+        var = pd.DataFrame(index=[f"g{gene}" for gene in genes])
+        values, obs = X * (300 if name == "b" else 1), {name: range(60)}
+        sl.convert(values, tmp_path / "atlas" / name, obs=obs, var=var, packed=name == "c")
+    return tmp_path / "atlas"
+
+
+def test_a_corpus_is_described_as_it_loads(info, corpus):
+    described = info(corpus, "--json")
+    (matrix,) = described["matrices"]
+    (how,) = (t["how"] for t in matrix["tiers"] if t["place"] == "host" and not t["packed"])
+    store = eval(how, {"load": sl.load, "path": corpus})
+    assert (matrix["shape"], matrix["nnz"]) == ([180, 40], store.nnz)
+    assert matrix["obs"] == list(store.obs) == ["a", "b", "c", "part"]
+    assert matrix["plain_bytes"] >= store.nbytes
+    assert [part["stored_as"] for part in described["parts"]] == ["plain", "plain", "packed"]
+    assert f"  c  60 x 37, {X.nnz} non-zeros, packed" in info(corpus)
+
+
+def test_verify_names_every_damaged_part(corpus, capsys):
+    assert verify(corpus) == 0
+    assert "3 parts" in capsys.readouterr().out
+    for file in (corpus / "a" / "data.npy", corpus / "c" / "obs.parquet"):
+        whole = file.read_bytes()
+        file.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
+    assert "2 of its 3 parts failed: 'a', 'c'" in verify(corpus)
+    assert "obs.parquet is damaged" in capsys.readouterr().err
+
+
+def test_a_url_is_described_and_verified(info, corpus):
+    system = pytest.importorskip("fsspec").filesystem("memory")
+    system.put(str(corpus), "/described", recursive=True)
+    try:
+        there, here = info("memory://described", "--json"), info(corpus, "--json")
+        assert (there["disk_bytes"], there["parts"]) == (here["disk_bytes"], here["parts"])
+        assert verify("memory://described") == verify("memory://described/a") == 0
+    finally:
+        system.rm("/described", recursive=True)

@@ -16,7 +16,7 @@ import pandas as pd
 
 from ...errors import FormatError, listing
 from ...store.layouts.canonical import integers
-from ...store.pieces import Names
+from ...store.pieces import Names, categorical_type
 from ..arrays import _chunks as chunk_shape
 from ..source import require_claim
 from . import nodes, zarr_tree
@@ -269,7 +269,7 @@ def _categorical(name: str, stored: Column, labels: Any, ordered: Any) -> Column
         numbers, categories = categories.factorize()
         renumbered = np.append(numbers, -1)
     is_ordered = ordered.lower() == "true" if isinstance(ordered, str) else bool(ordered)
-    dtype, n_labels = pd.CategoricalDtype(categories, is_ordered), len(labels)
+    dtype, n_labels = categorical_type(categories, is_ordered), len(labels)
 
     def read(rows: slice) -> pd.Categorical:
         codes = stored(rows)
