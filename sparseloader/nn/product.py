@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from ..kernels.torch_private import may_be_transformed
 from ..ops.products import without_autocast
@@ -31,7 +32,13 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return product(gradient, ctx.inputs, not ctx.transposed), None, None
+        is_followed = (
+            torch.is_grad_enabled()
+            or may_be_transformed()
+            or unpack_dual(gradient).tangent is not None
+        )
+        multiply = product if is_followed else _multiplied
+        return multiply(gradient, ctx.inputs, not ctx.transposed), None, None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *_: None) -> Tensor:
