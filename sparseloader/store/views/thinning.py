@@ -52,7 +52,7 @@ class Thin:
     def _thinned(self, matrix: Matrix, rates: Tensor | tuple[int, int]) -> Matrix:
         _require_counts(matrix)
         shard = matrix.shard
-        ids = shard and upload(shard.row_ids.astype(np.int64), matrix.device)
+        ids = None if shard is None else upload(shard.row_ids.astype(np.int64), matrix.device)
         return replace(matrix, layout=Thinned(matrix.layout, rates, self.seed, self.rest, ids))
 
 
