@@ -64,7 +64,8 @@ class Studies:
         """The first study, as an h5ad file."""
         import anndata
 
-        bases = np.random.default_rng(1).choice(np.array([*b"ACGT"], "u1"), (self.part_rows, 16))
+        numbers = np.random.default_rng(1).choice(4**16, self.part_rows, replace=False)
+        bases = np.array([*b"ACGT"], "u1")[numbers[:, None] >> np.arange(0, 32, 2) & 3]
         barcodes = pd.Index([f"{code}-1" for code in bases.view("S16").ravel().astype(str)])
         var = pd.DataFrame(index=self._genes(0))
         anndata.AnnData(self._first, self.obs.set_axis(barcodes), var).write_h5ad(path)
