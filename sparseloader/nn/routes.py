@@ -25,7 +25,7 @@ class Costs(NamedTuple):
 #: The CPU's are fitted to one with AVX-512. The GPU's are estimates, from an H100's data sheet.
 #: Other devices may have no sparse tensors at all.
 COSTS = {
-    "cpu": Costs(1.2, 0.03, 0.03, 6.5, 0.105, 0.0, 16),
+    "cpu": Costs(1.2, 0.03, 0.03, 6.5, 0.095, 0.0, 16),
     "cuda": Costs(4.0, 0.08, 0.007, 4.0, 3.7, 7.0, 32),
 }
 
