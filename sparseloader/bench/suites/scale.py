@@ -74,10 +74,10 @@ def _many(scratch: Path, n_parts: int) -> Comparison:
     studies, atlas, results = Studies(1, 16), scratch / "atlas", {}
     studies.write(scratch / "study.h5ad")
     store, made = convert(scratch / "study.h5ad", scratch / "study"), 0
-    for count in (n_parts // 10, n_parts):
+    for count, steps in ((n_parts // 10, _FEW_STEPS), (n_parts, _MANY_STEPS)):
         for number in range(made, made := count):
             shutil.copytree(store, atlas / f"{number:05}", copy_function=os.link)
-        for name, step in (("open", _open_many), ("open, and an epoch", _epoch_of_many)):
+        for name, step in steps.items():
             results[f"{count:,} parts: {name}"] = in_fresh_process(_measured, step, atlas, studies)
     return _comparison(f"small parts, at most {_OPEN_FILES:,} open files", results)
 
@@ -234,11 +234,16 @@ def _open_many(atlas: Path, studies: Studies) -> Check:
 
 def _epoch_of_many(atlas: Path, studies: Studies) -> Check:
     store = _on_disk(atlas)
-    loader = _loader(store)
-    batches = list(loader)
+    batches = list(SparseLoader(store, _BATCH, shuffle=True, output="csr"))
     seen = [batch["index"].numpy() for batch in batches]
     ids = seen[0] % studies.n_rows
-    return lambda: _cover(len(store), *seen) and _is_right(batches[0], loader, studies, ids)
+    return lambda: _cover(len(store), *seen) and studies.match(batches[0]["X"], ids)
+
+
+def _labels_of_many(atlas: Path, studies: Studies) -> Check:
+    loader = _loader(_on_disk(atlas))
+    batch = next(iter(loader))
+    return lambda: _is_right(batch, loader, studies, batch["index"].numpy() % studies.n_rows)
 
 
 _STEPS: dict[str, Step] = {
@@ -249,3 +254,6 @@ _STEPS: dict[str, Step] = {
     f"balance, and {_BALANCED_BATCHES} batches from disk": _balance,
     f"load 1 shard of {_RANKS}, and an epoch": _epoch,
 }
+_MANY_STEPS: dict[str, Step] = {"open": _open_many, "open, and an epoch": _epoch_of_many}
+#: A column of `obs` takes longer to read than its part takes to open, so that is timed on fewer.
+_FEW_STEPS = _MANY_STEPS | {"open, and a batch with labels": _labels_of_many}
