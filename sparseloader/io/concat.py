@@ -21,6 +21,8 @@ def concat(
 
     The parts may be plain or packed, on a GPU, in host memory or on disk, and may differ in value
     type and columns. Each stays where it is. ``obs["part"]`` names the part that a row is in.
+    If they aren't all on one device, the result's `device` is the CPU, and a loader makes its
+    batches on the first GPU that a part uses.
 
     Parameters
     ----------

@@ -126,7 +126,8 @@ class Matrix:
         return matrix
 
     def is_fetched_for(self, device: torch.device) -> bool:
-        return not self.layout.in_place or self.layout.device != device
+        layout = self.layout
+        return layout.on_disk or layout.is_spread or layout.device != device
 
     def spans(
         self, rows: np.ndarray | None, max_nnz: int = BLOCK_NNZ, max_rows: int = BLOCK_ROWS

@@ -37,4 +37,6 @@ def test_an_epoch_costs_the_same_for_any_number_of_parts(mix, output, tmp_path):
     with simulated_gpu():
         few, many = cost_of(1), cost_of(6)
     assert many == few
-    assert few["launch"] <= {"dense": 1, "tokens": 4}[output]
+    launches, operations = {"dense": (1, 2), "tokens": (4, 7)}[output]  # the epoch is one window
+    assert 0 < few["launch"] <= launches
+    assert few["operation"] <= operations
