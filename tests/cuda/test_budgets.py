@@ -74,6 +74,7 @@ EPOCHS = {
     "weights": Epoch(PLAIN, {"weights": np.arange(ROWS)}, (1, 0), (0, 1), 0.12),
     "balance": Epoch(PLAIN, {"balance": "kind"}, (1, 0), (0, 1), 0.12),
     "csr": Epoch(PLAIN, CSR, (1, 0), (1, 1), 0.2),
+    "store": Epoch(PLAIN, {"output": "store"}, (0, 2), (1, 3), 3.4),
     "ranked": Epoch(PLAIN, RANKED, (1, 0), (0, 1), 0.12),
     "tokens": Epoch(PLAIN, TOKENS, (1, 0), (0, 1), 0.12),
     "packed": Epoch(PACKED, {}, (1, 1), (0, 4), 3.4),
@@ -95,7 +96,7 @@ EPOCHS = {
 def n_bytes(x):
     if isinstance(x, tuple):
         return sum(map(n_bytes, x))
-    if x.is_sparse_csr:
+    if not isinstance(x, sl.CSRStore) and x.is_sparse_csr:
         return n_bytes((x.crow_indices(), x.col_indices(), x.values()))
     return x.nbytes
 

@@ -28,11 +28,7 @@ from ..contenders import TARGET_SUM, Job, drain, from_loader, require, sparseloa
 from ..report import Comparison
 from ..timing import race
 from ..workloads import Settings
-<<<<<<< Updated upstream
-from . import ranked, thinning, tokens
-=======
-from . import ranked, sets, tokens
->>>>>>> Stashed changes
+from . import ranked, sets, thinning, tokens, training
 from .loader import OURS, compare
 from .ops import product
 
@@ -138,11 +134,9 @@ EPOCHS: dict[str, Callable[[Job, CSRStore, int, dict[str, Any]], Comparison]] = 
     "weights": _weights,
     "csr": _csr,
     "ranked": ranked.compare,
-<<<<<<< Updated upstream
     "thin": thinning.compare,
-=======
     "sets": sets.compare,
->>>>>>> Stashed changes
+    "training step": training.compare,
     **{f"{name} tokens": partial(tokens.compare, name) for name in tokens.MODELS},
 }
 
