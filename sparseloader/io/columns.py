@@ -19,7 +19,7 @@ from ..store.layouts.column_map import ColumnMap
 from ..store.names import are_names, as_text, is_placeholder
 from ..store.uniting import merged_var
 from .aligning import chosen, common_columns, comparable, given_names, named_alike, renamed
-from .source import Source, choose, require_columns
+from .source import ChoiceError, Source, require_columns
 
 #: A table is looked up by this many of its names, and compared with so many that have those.
 _SAMPLED_NAMES, _COMPARED = 64, 4
@@ -165,7 +165,12 @@ def _names(var: pd.DataFrame, var_key: Any) -> tuple[pd.Index, str]:
     if var_key is None or (var_key == var.index.name and var_key not in var.columns):
         names, what = var.index, "var.index"
     else:
-        choose("var column", var_key, var.columns)
+        if var_key not in var.columns:
+            raise ChoiceError(
+                f"there is no var column {var_key!r}. Available: {listing(var.columns, 50)}. If "
+                "files keep their names in different places, convert each with its own "
+                f"{argument('var_key')}, or none, and join the results."
+            )
         column, what = var[var_key], f"var[{var_key!r}]"
         if not isinstance(column, pd.Series):
             raise FormatError(f"var has several columns named {var_key!r}")

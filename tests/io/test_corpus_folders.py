@@ -5,6 +5,7 @@ import os
 import pickle
 import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -369,3 +370,11 @@ def test_what_a_url_cannot_be(url, original):
         sl.convert(original / "a", f"{url}/c")
     with pytest.raises(ValueError, match="storage_options= is for URLs"):
         sl.load(original, storage_options={"anon": True})
+
+
+def test_folders_of_the_first_release_make_a_corpus():
+    released = Path(__file__).parents[1] / "folder" / "format1"
+    expected = np.tile(sl.load(released / "plain", device="cpu")[:], (2, 1))
+    np.testing.assert_array_equal(sl.load(released, device="cpu", mmap=True)[:], expected)
+    shard = sl.load(released, device="cpu", shard=(1, 2))
+    np.testing.assert_array_equal(shard[:], expected[shard.row_ids])
