@@ -9,8 +9,7 @@ import typer
 
 SUITES = (
     "loader", "features", "busy", "ops", "ranked", "files", "tiers", "training", "peers", "size",
-    "tiles", "tokens", "sets", "thinning", "sets", "parts", "cold", "scale",
-    "crossover",
+    "tiles", "tokens", "thinning", "sets", "parts", "annotations", "cold", "scale", "crossover",
 )  # fmt: skip
 _DTYPES = ("float32", "float16", "bfloat16", "float64")
 

@@ -178,8 +178,9 @@ class Window:
         self, dtype: torch.dtype, sizes: list[int], scratch: Allocate | None = None
     ) -> Iterator[tuple[Gather, Tensor, list[int]]]:
         """Groups of batches, each with a gather and the numbers under which that finds the rows."""
+        rows = self.marked
         if (gather := self._bound(type(self.layout).gather, dtype)) is not None:
-            yield gather, self.marked, sizes
+            yield gather, rows, sizes
             return
         for plain, group in self.unpacked(sizes, scratch):
             yield plain._bound(Plain.gather, dtype), plain.marked, group

@@ -28,7 +28,7 @@ from ..contenders import TARGET_SUM, Job, drain, from_loader, require, sparseloa
 from ..report import Comparison
 from ..timing import race
 from ..workloads import Settings
-from . import ranked, sets, thinning, tokens, training
+from . import parts, ranked, sets, thinning, tokens, training
 from .loader import OURS, compare
 from .ops import product
 
@@ -136,6 +136,8 @@ EPOCHS: dict[str, Callable[[Job, CSRStore, int, dict[str, Any]], Comparison]] = 
     "ranked": ranked.compare,
     "thin": thinning.compare,
     "sets": sets.compare,
+    "corpus": parts.corpus,
+    "vocabulary": parts.vocabulary,
     "training step": training.compare,
     **{f"{name} tokens": partial(tokens.compare, name) for name in tokens.MODELS},
 }
