@@ -52,6 +52,11 @@ class SparseLinear(nn.Linear):
     torch.Size([2, 8])
     """
 
+    dropout: float
+    sparse: bool
+    route: str
+    embedding: nn.Embedding
+
     def __init__(
         self,
         in_features: int,
@@ -85,8 +90,8 @@ class SparseLinear(nn.Linear):
     def reset_parameters(self) -> None:
         if not self.sparse:
             return super().reset_parameters()
-        like = self.embedding.weight
-        fresh = nn.Linear(*like.shape, self.bias is not None, like.device, like.dtype)
+        like, has_bias = self.weight, self.bias is not None
+        fresh = nn.Linear(self.in_features, self.out_features, has_bias, like.device, like.dtype)
         self.load_state_dict(fresh.state_dict())
 
     def forward(self, input: Tensor | CSRStore) -> Tensor:

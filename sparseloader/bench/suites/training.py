@@ -47,7 +47,7 @@ def compare(
     torch.manual_seed(0)
     ours = SparseLinear(job.matrix.shape[1], width, device=job.device, dtype=job.dtype)
     # One weight and one optimiser serve all but EmbeddingBag: on atac they take gigabytes.
-    linear = nn.Linear(*ours.weight.T.shape, device="meta")
+    linear = nn.Linear(ours.in_features, width, device="meta")
     linear.weight, linear.bias = ours.weight, ours.bias
     shared, bag = Training.of(ours, job), _Bag(linear)
     baselines = scipy_baselines(job)
