@@ -126,7 +126,8 @@ def _opened(corpus: Location, part: Location) -> Folder:
 
 def _check_links(corpus: Path, members: Mapping[str, bool]) -> None:
     """A link to a store is a part. One that leads nowhere, or to another part, is a mistake."""
-    real, seen = os.path.realpath(corpus), {}
+    real = os.path.realpath(corpus)
+    seen: dict[str, str] = {}
     for name, is_folder in members.items():
         if name.startswith("."):
             continue

@@ -206,7 +206,8 @@ def _balance(atlas: Path, studies: Studies) -> Check:
 
 def _epoch(atlas: Path, studies: Studies) -> Check:
     shard = load(atlas, device="cpu", shard=(0, _RANKS))
-    loader, seen = _loader(shard.normalize_total(1e4).log1p(), world_size=1), []
+    loader = _loader(shard.normalize_total(1e4).log1p(), world_size=1)
+    seen: list[np.ndarray] = []
     for batch in loader:
         if not seen:
             logged = batch["X"].values().clone()
