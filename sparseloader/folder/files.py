@@ -10,7 +10,7 @@ import copy
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
@@ -22,7 +22,7 @@ from numpy.lib import format as npy
 
 from ..errors import FormatError
 from ..store.devices import require
-from .descriptors import OpenFile, held_open
+from .descriptors import HeldFile, held_open
 from .locations import Location
 from .urls import Entry, Url
 
@@ -34,6 +34,7 @@ _STEP_BYTES = 1 << 20
 # The magic string, the version and the length of the header.
 _PREAMBLE_BYTES = 10
 _HOST = torch.device("cpu")
+_READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 
 
@@ -41,7 +42,7 @@ class StoredFile:
     """A file with the length and the CRCs that it should have. Without `crcs`, those it has."""
 
     #: Set on the result of `kept_open`, if there was a descriptor to spare.
-    _held: OpenFile | None = None
+    _held: HeldFile | None = None
     #: At a URL, what the folder's listing said of the file when it was opened.
     listed: Entry | None = None
 
@@ -128,10 +129,19 @@ class StoredFile:
         self.require_size(status.st_size)
         return status.st_ino, status.st_mtime_ns
 
-    def _opened(self) -> OpenFile:
+    @contextmanager
+    def _opened(self) -> Iterator[int]:
+        """The descriptor that is held, or one for this read."""
         assert isinstance(self.path, Path)
+        if self._held is not None:
+            yield self._held.descriptor
+            return
         try:
-            return self._held or OpenFile(self.path)
+            descriptor = os.open(self.path, _READ_ONLY)
+            try:
+                yield descriptor
+            finally:
+                os.close(descriptor)
         except _ABSENT:
             raise self.changed("is missing") from None
 
@@ -139,15 +149,17 @@ class StoredFile:
         if isinstance(self.path, Url):
             self._fetch(self.path, np.array([position]), np.array([position + len(out)]), out)
             return
-        with self._opened() as file:
-            self._read_from(file, position, out)
+        with self._opened() as descriptor:
+            self._read_from(descriptor, position, out)
 
-    def _read_from(self, file: OpenFile, position: int, out: np.ndarray) -> None:
+    def _read_from(self, descriptor: int, position: int, out: np.ndarray) -> None:
         while len(out):
-            try:
-                count = file.read(position, out)
-            except IsADirectoryError:
-                raise self.changed("is missing") from None
+            if hasattr(os, "preadv"):
+                count = os.preadv(descriptor, [out.data], position)
+            else:  # where no descriptor is held, so none is shared
+                with open(descriptor, "rb", buffering=0, closefd=False) as file:
+                    file.seek(position)
+                    count = file.readinto(out.data) or 0
             if not count:
                 raise self.changed("was cut short after it was opened")
             out, position = out[count:], position + count
@@ -295,15 +307,15 @@ class ArrayFile(StoredFile):
     ) -> None:
         places, done = np.append(0, np.cumsum(ends - starts)), np.zeros(len(starts), np.int64)
         assert places[-1] == len(raw)
-        with self._opened() as file:
+        with self._opened() as descriptor:
             if len(starts) > 1 and hasattr(os, "preadv"):
                 from ..kernels.cpu.read_ranges import read_ranges
 
-                done = read_ranges(file.descriptor, starts, places, raw, n_threads)
+                done = read_ranges(descriptor, starts, places, raw, n_threads)
             # The kernel tries each range once. Here a short read goes on, and a failed one raises.
             for k in np.flatnonzero(done < ends - starts):
                 rest = raw[places[k] + done[k] : places[k + 1]]
-                self._read_from(file, int(starts[k] + done[k]), rest)
+                self._read_from(descriptor, int(starts[k] + done[k]), rest)
 
     def read_checked_ranges(
         self, starts: np.ndarray, ends: np.ndarray, out: np.ndarray, n_threads: int
@@ -326,8 +338,8 @@ class ArrayFile(StoredFile):
         if isinstance(self.path, Path) and len(starts) > 1 and hasattr(os, "preadv"):
             from ..kernels.cpu.read_ranges import announce
 
-            with self._opened() as file:
-                announce(file.descriptor, self.positions(starts), self.positions(ends))
+            with self._opened() as descriptor:
+                announce(descriptor, self.positions(starts), self.positions(ends))
 
     def positions(self, items: Any) -> Any:
         return self.offset + items * self.item_bytes

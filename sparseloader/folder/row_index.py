@@ -46,10 +46,6 @@ class RowIndex:
         return cls(starts, spans, indptr, checksums, columns)
 
 
-def lengths(offsets: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    return np.subtract(offsets[rows + 1], offsets[rows], dtype=np.int64)
-
-
 class _Chosen:
     """Some rows, in any order."""
 
@@ -76,7 +72,7 @@ def _read_offsets(
     sizes = np.empty_like(starts)
     for first, piece in _rising(file, end):
         places, own = chosen.among(first, len(piece) - 1)
-        starts[places], sizes[places] = piece[own], lengths(piece, own)
+        starts[places], sizes[places] = piece[own], piece[own + 1] - piece[own]
     offsets = np.zeros(len(sizes) + 1, _offset_type(int(sizes.sum(dtype=np.int64))))
     np.cumsum(sizes, dtype=offsets.dtype, out=offsets[1:])
     return starts, offsets

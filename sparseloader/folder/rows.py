@@ -28,7 +28,7 @@ from ..store.layouts.packed import Packed
 from ..store.layouts.plain import Plain
 from ..store.layouts.stacks import Stack
 from .files import IF_REPLACED, REMEDY, ArrayFile, as_bytes, require_unchanged
-from .row_index import RowIndex, lengths
+from .row_index import RowIndex
 from .urls import Url
 
 #: Larger `obsm` arrays stay on disk, and get row checksums.
@@ -39,6 +39,7 @@ _CRC_FIRST_BYTES = 1 << 30
 _COPY_BYTES = 4 << 20
 #: The same at a URL, where it is many requests at once.
 _FETCH_BYTES = 64 << 20
+_MISMATCH = "its checksum is wrong"
 _INDEX_IT = "Index it to read only some of its rows."
 _HOST = torch.device("cpu")
 
@@ -123,12 +124,12 @@ class OnDisk(Layout):
         return self.index().indptr.astype(np.int64, copy=False)
 
     def lengths(self, rows: np.ndarray) -> np.ndarray:
-        return lengths(self.index().indptr, rows)
+        return _lengths(self.index().indptr, rows)
 
     def take(self, rows: np.ndarray, allocate: Allocate | None = None) -> Layout:
         from ..kernels.cpu.threads import threads_for
 
-        spans = host_offsets(lengths(self.index().spans, rows))
+        spans = host_offsets(_lengths(self.index().spans, rows))
         n_bytes = int(spans[-1]) * self._item_bytes
         advice = "A loader's `rows=` chooses rows without reading them."
         require(n_bytes, _HOST, f"Reading {len(rows):,} rows", advice)
@@ -223,8 +224,8 @@ class OnDisk(Layout):
         else:
             fault = first_fault(layout.packed, n_threads)
             sums = None if sums is None else row_checksums(spans, [arrays[0].numpy()], n_threads)
-        if fault is None and checksums is not None:
-            fault = _first_mismatch(sums, checksums[rows])
+        if fault is None and checksums is not None and (wrong := sums != checksums[rows]).any():
+            fault = int(wrong.argmax()), _MISMATCH
         if fault is not None:
             row = rows[fault[0]] if self._subset is None else self._subset[rows[fault[0]]]
             raise _damaged_row(self._files, f"row {row:,}", fault[1])
@@ -329,8 +330,8 @@ class DiskArray(NDArrayOperatorsMixin):
             return out
         file.read_ranges(starts, ends, out, n_threads)
         sums = row_checksums(np.arange(len(rows) + 1), [out], n_threads)
-        if fault := _first_mismatch(sums, self._checksums[rows]):
-            raise _damaged_row([file], f"row {rows[fault[0]]:,} of {file.path.name}", fault[1])
+        if (wrong := sums != self._checksums[rows]).any():
+            raise _damaged_row([file], f"row {rows[wrong][0]:,} of {file.path.name}", _MISMATCH)
         return out
 
 
@@ -349,6 +350,10 @@ def checksums_of(files: list[ArrayFile], offsets: np.ndarray | None) -> Iterator
     most = _COPY_BYTES // sum(file.item_bytes for file in files)
     runs = _array_runs(files[0]) if offsets is None else _runs(offsets, most)
     return map_ahead(summed, runs, _COPY_BYTES)
+
+
+def _lengths(offsets: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    return np.subtract(offsets[rows + 1], offsets[rows], dtype=np.int64)
 
 
 def _runs(offsets: np.ndarray, most: int) -> list[tuple[int, int]]:
@@ -374,11 +379,6 @@ def _joined(starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.nda
     is_edge = np.ones(len(starts) + 1, bool)
     np.not_equal(starts[1:], ends[:-1], out=is_edge[1:-1])
     return starts[is_edge[:-1]], ends[is_edge[1:]]
-
-
-def _first_mismatch(found: Any, expected: np.ndarray) -> tuple[int, str] | None:
-    wrong = found != expected
-    return (int(wrong.argmax()), "its checksum is wrong") if wrong.any() else None
 
 
 def _damaged_row(files: list[ArrayFile], row: str, cause: str) -> FormatError:

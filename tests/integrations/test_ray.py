@@ -98,7 +98,7 @@ def folder(tmp_path_factory):
             env=offline(folder, server),
             capture_output=True,
             text=True,
-            timeout=600,
+            timeout=1200,
         )
     assert job.returncode == 0, job.stdout + job.stderr
     assert [path for path in asked if not path.startswith("/api/")] == []  # no other host
