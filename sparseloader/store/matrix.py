@@ -174,9 +174,12 @@ class Matrix:
         return self.form.take_rows(rows if isinstance(rows, slice) else upload(rows, self.device))
 
     def take(self, rows: np.ndarray) -> Matrix:
-        return Matrix(
+        taken = Matrix(
             self.layout.take(rows), self.form_of(rows), self.shard and self.shard.take(rows)
         )
+        if self.device.type == "cuda":  # finding these again would wait, for every batch
+            vars(taken).update(fill=self.fill, _bounds=self._bounds)
+        return taken
 
     def choose_rows(self, rows: np.ndarray) -> Matrix:
         """`take` without a copy of the rows."""

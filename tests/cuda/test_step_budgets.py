@@ -47,3 +47,14 @@ def test_a_step(view, load, options, launches, operations):
         assert [call.name for kind in ("wait", "download") for call in part.of(kind)] == []
     assert cost.count("launch") == launches * BATCHES
     assert cost.count("operation") <= operations * BATCHES, [c.name for c in cost.of("operation")]
+
+
+def test_a_step_on_taken_rows_makes_no_wait():
+    with simulated_gpu():
+        view = VIEWS["centred"](sl.load(X, device="cuda"))
+        layer = sl.nn.SparseLinear(X.shape[1], 16, device="cuda")
+        layer(view.take([0, 1]))
+        with measure() as cost:
+            layer(view.take([5, 3, 9])).sum().backward()
+    assert cost.count("launch")
+    assert [call.name for call in cost.of("wait")] == []
