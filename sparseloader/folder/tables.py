@@ -34,6 +34,7 @@ _REFUSALS = (
     pa.ArrowException, ArithmeticError, AttributeError, LookupError, RecursionError, TypeError,
     ValueError,
 )  # fmt: skip
+_MOST_KEPT_LABELS = 1 << 10
 
 
 def file_names(kind: str) -> tuple[str, str]:
@@ -134,14 +135,21 @@ class TableReader(PieceReader):
             yield piece
 
     def _categorical_types(self, described: dict[str, Description]) -> dict[str, Any]:
-        *_, lists = next(_batches(self.categories, list(described), 1, None))
-        with self._decoding():
-            return {
-                field: categorical_type(
-                    as_index(decode(lists[field][0].values, d["categories"])), d["ordered"]
-                )
-                for field, d in described.items()
-            }
+        types = {field: self._kept_types.get(field) for field in described}
+        if unread := [field for field, dtype in types.items() if dtype is None]:
+            *_, lists = next(_batches(self.categories, unread, 1, None))
+            with self._decoding():
+                for field in unread:
+                    labels = decode(lists[field][0].values, described[field]["categories"])
+                    types[field] = categorical_type(as_index(labels), described[field]["ordered"])
+                    if len(labels) <= _MOST_KEPT_LABELS:
+                        self._kept_types[field] = types[field]
+        return types
+
+    @cached_property
+    def _kept_types(self) -> dict[str, Any]:
+        """A corpus reads each part twice: for its first row, and for the rows that are wanted."""
+        return {}
 
     @contextmanager
     def _decoding(self) -> Iterator[None]:

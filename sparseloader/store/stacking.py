@@ -97,7 +97,7 @@ class Stacked(PieceReader):
         unsettled = [name for name in stored if name not in self._unions]
         self._settle(unsettled, reads_index and self._index_type is None)
         found = spans(self._lengths, rows)
-        for at, start, own in chain([next(found, (0, 0, np.empty(0, np.int64)))], found):
+        for at, start, own in chain([next(found, (0, 0, rows))], found):
             done = 0
             for piece in self._read(at, stored, own, reads_index):
                 length, given = len(piece), dict(piece.items())
@@ -132,7 +132,8 @@ class Stacked(PieceReader):
         """Find these columns' types, and the index's. As a rule, each table's first row tells."""
         if not names and not index:
             return
-        heads, labels, seen = [], [], {}
+        heads, labels = [], []
+        seen: dict[Any, pd.Series] = {}
         for at, table in enumerate(self._tables):
             row = next(self._read(at, names, np.arange(min(table.length, 1)), index))
             heads.append({n: _shared(_firsts(table, n, first), seen) for n, first in row.items()})

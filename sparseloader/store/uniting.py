@@ -118,7 +118,7 @@ def first_values(column: pd.Series) -> pd.Series:
 
 def are_telling(firsts: Columns) -> bool:
     """Whether the columns' `first_values` are all that `Union.of` needs."""
-    typed = [c for c in firsts if c is not None and (len(c) or _is_categorical(c))]
+    typed = _typed(firsts)
     if all(map(_is_categorical, typed)):
         return True
     is_one_type = not any(_is_categorical(c) or c.dtype != typed[0].dtype for c in typed)
@@ -128,7 +128,7 @@ def are_telling(firsts: Columns) -> bool:
 
 def telling_values(pieces: Iterable[pd.Series], firsts: Columns) -> pd.Series:
     """A short column that `Union.of` can't tell from the one whose pieces these are."""
-    are_numbers = all(c is None or not len(c) or c.dtype.kind in "biuf" for c in firsts)
+    are_numbers = all(column.dtype.kind in "biuf" for column in _typed(firsts))
 
     def shortened(column: pd.Series) -> pd.Series:
         column = column.reset_index(drop=True)
@@ -141,6 +141,11 @@ def telling_values(pieces: Iterable[pd.Series], firsts: Columns) -> pd.Series:
             return first_values(column)
 
     return shortened(joined_column([shortened(piece) for piece in pieces]))
+
+
+def _typed(firsts: Columns) -> list[pd.Series]:
+    """Those that have a say in the union's type. Categories do, even if no row has them."""
+    return [c for c in firsts if c is not None and (len(c) or _is_categorical(c))]
 
 
 def merged_var(frames: Sequence[pd.DataFrame], names: pd.Index) -> pd.DataFrame:

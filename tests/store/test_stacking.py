@@ -86,6 +86,13 @@ def test_labels_are_united_by_name_and_integers_stay_integers():
     assert_frame_equal(stacked(one, one[:0], other).frame, pd.DataFrame(expected))
 
 
+def test_numbers_become_labels_beside_categories_that_no_row_has():
+    unused = pd.DataFrame({"a": pd.Categorical([None], ["x"])})
+    found = stacked(unused, pd.DataFrame({"a": [1, 2, 3]})).column("a")
+    assert found.array.equals(pd.Categorical([None, 1, 2, 3], ["x", 1, 2, 3]))
+    assert isinstance(stacked(unused[:0]).index, pd.RangeIndex)
+
+
 PAIRS = pd.MultiIndex.from_tuples([("a", 1), ("b", 2)], names=["x", "y"])
 
 
