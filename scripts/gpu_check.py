@@ -36,7 +36,7 @@ _SOUND = ("passed", "passed as far as time lasted", "skipped")
 #: How `pytest -v` and compute-sanitizer tell of a failure as it happens.
 _FAILURE = re.compile(r" (FAILED|ERROR) +\[ *\d+%\]|========= (Invalid|Error|Race)")
 #: Time may not last for all the tests, so those of batches and products go first.
-_FIRST_TESTS = ("kernels", "loader", "ops", "store")
+_FIRST_TESTS = ("kernels", "loader", "nn", "ops", "store")
 #: For a machine without `deflate`, which does what zlib does, only faster.
 _DEFLATE_BY_ZLIB = """
 from zlib import crc32, decompressobj, error as DeflateError
@@ -98,6 +98,7 @@ def plan(device: str, scale: float) -> list[Step]:
         # The slow rivals set the time, so these are cut down. They still outrun the L2 cache.
         Step("features", bench("atlas --suite features", 0.3), share=12, patience=180),
         Step("tile sweep", bench("atlas forum --suite tiles", 0.3), share=2, skip=no_gpu),
+        Step("first layer's crossover", bench("--suite crossover"), share=2, skip=no_gpu),
         *sanitizers,
         Step("batch 128", bench("forum hvg atlas atac --batch-size 128", 0.2), share=3),
         Step("other tests on the GPU", [*pytest, *_other_tests()], share=3),
