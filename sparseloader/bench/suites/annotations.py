@@ -11,16 +11,15 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import redirect_stdout
-from io import StringIO
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 
-from ...cli.info import info, verify
+from ...folder.reading import Folder
 from ...io.convert import convert
+from ...io.describing import describe
 from ...io.load import load
 from ..report import Comparison
 from ..timing import in_fresh_process, peak_bytes
@@ -150,18 +149,15 @@ def _save(folder: Path) -> None:
 
 
 def _verify(folder: Path) -> None:
-    with redirect_stdout(StringIO()):
-        verify(str(folder / "store"))
+    Folder.open(folder / "store").verify()
 
 
 def _info_store(folder: Path) -> None:
-    with redirect_stdout(StringIO()):
-        info(str(folder / "store"))
+    describe(folder / "store")
 
 
 def _info_h5ad(folder: Path) -> None:
-    with redirect_stdout(StringIO()):
-        info(str(folder / "cells.h5ad"))
+    describe(folder / "cells.h5ad")
 
 
 def _take(folder: Path) -> None:
