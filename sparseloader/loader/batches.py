@@ -122,6 +122,7 @@ class Batches:
         self.matrices, self.labels, self.device = matrices, labels, device
         self._batch_size, self._unit = batch_size, unit
         self._flat_batches = 2 if unit and unit.has_controls else 1
+        self._redrawn = {k: m for k, m in matrices.items() if m.matrix.in_epoch(1) is not m.matrix}
         self._memory = {key: Recycler(device).empty for key in matrices}
         self._scratch = {key: Recycler(device).empty for key in matrices}
         self._fetched = {
@@ -163,8 +164,8 @@ class Batches:
             for key, memory in self._memory.items()
         }
         make = partial(self._make, contexts=contexts, in_worker=in_worker)
-        matrices = {
-            k: m._replace(matrix=m.matrix.in_epoch(epoch)) for k, m in self.matrices.items()
+        matrices = self.matrices | {
+            k: m._replace(matrix=m.matrix.in_epoch(epoch)) for k, m in self._redrawn.items()
         }
         with closing(_Queue(self, partial(self.fetch, matrices, rows_of), steps)) as queue:
             if self.device.type == "cuda":

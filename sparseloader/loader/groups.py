@@ -8,7 +8,6 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from copy import copy
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -146,7 +145,7 @@ class Labels:
         known = {label: code for code, label in enumerate(self.column(name)[1])}
 
         def code_of(value: Any) -> int | None:
-            if isinstance(value, Real) and 0 < abs(value) < 1e38 and value not in known:
+            if isinstance(value, float) and abs(value) < 1e38 and value not in known:
                 value = float(np.float32(value))  # a dose of 0.1, in a float32 column
             return -1 if pd.isna(value) is True else known.get(value)
 

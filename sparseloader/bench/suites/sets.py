@@ -44,7 +44,7 @@ OURS, PLAIN = "sets with controls", "shuffled rows"
 _ROWS, _COLUMNS, _NNZ_PER_ROW = 200_000, 2000, 200
 _TYPES, _ROWS_A_PERT = 6, 400  # 3,000 groups
 _MANY_ROWS, _MANY_TYPES, _MANY_ROWS_A_PERT = 10_000_000, 50, 10_000  # 50,000 groups
-_CELL_LOAD_BATCHES = 48
+_CELL_LOAD_SECONDS = 5
 _NEIGHBORS = 15
 
 
@@ -183,12 +183,17 @@ def _beside_cell_load(job: Job, store: CSRStore, repeats: int) -> Comparison:
         ours = {name: _loader(job, one, 2 * SIZE, sampler=SETS) for name, one in tiers.items()}
         seconds = _scaled_race(job, ours, repeats)
         config = write_for_cell_load(folder, job.matrix, store.obs, dense=True)
-        for layout, options in layouts.items():
-            make = partial(cell_load_loader, config, SETS_A_BATCH, SIZE, **options)
-            _check_cell_load(next(iter(make(barcode=True))), job, store.obs)
-            for workers in counts:
-                rate = _steady_rate(make(num_workers=workers))
-                theirs[f"cell-load, {layout}, {workers} workers"] = n_rows / rate
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)  # as its workers do: it calls torch for each row
+        try:
+            for layout, options in layouts.items():
+                make = partial(cell_load_loader, config, SETS_A_BATCH, SIZE, **options)
+                _check_cell_load(next(iter(make(barcode=True))), job, store.obs)
+                for workers in counts:
+                    rate = _steady_rate(make(num_workers=workers))
+                    theirs[f"cell-load, {layout}, {workers} workers"] = n_rows / rate
+        finally:
+            torch.set_num_threads(threads)
     case = {"job": "beside cell-load", "rows": n_rows, "groups": _n_groups(store.obs)}
     return Comparison(case, seconds | theirs, tuple(theirs), n_rows=n_rows)
 
@@ -201,15 +206,17 @@ def _check_cell_load(batch: dict[str, Any], job: Job, obs: pd.DataFrame) -> None
 
 
 def _steady_rate(loader: Any) -> float:
-    """Rows a second after the first batch, so starting the workers and the epoch costs nothing.
+    """Rows a second after each worker's first batch, so starting them costs nothing.
 
-    Workers deliver in bursts, so this goes on for several turns of each.
+    Workers deliver together, so this takes whole turns of them, for some seconds or an epoch.
     """
-    batches = iter(loader)
-    if len(loader) > 1:
-        next(batches)
-    start, count = time.perf_counter(), max(_CELL_LOAD_BATCHES, 12 * loader.num_workers)
-    n_rows = sum(2 * len(batch["pert_cell_emb"]) for batch in islice(batches, count))
+    batches, turn, n_rows = iter(loader), max(1, loader.num_workers), 0
+    deque(islice(batches, min(turn, len(loader) - 1)), 0)
+    start = time.perf_counter()
+    for count, batch in enumerate(batches, 1):
+        n_rows += 2 * len(batch["pert_cell_emb"])
+        if count % turn == 0 and time.perf_counter() - start > _CELL_LOAD_SECONDS:
+            break
     return n_rows / (time.perf_counter() - start)
 
 
@@ -220,7 +227,7 @@ def _many_rows(settings: Settings) -> Iterator[Comparison]:
     entries = (np.ones(n_rows, np.uint8), np.arange(n_rows) % _COLUMNS, np.arange(n_rows + 1))
     job = Job(sp.csr_matrix(entries, (n_rows, _COLUMNS)), 2 * SETS_A_BATCH * SIZE, settings.device)
     store, rng = load(job.matrix, obs=obs, device=job.device), np.random.default_rng(0)
-    builds = {
+    builds: dict[str, Callable[[], Any]] = {
         OURS: partial(_loader, job, store, 2 * SIZE, sampler=SETS),
         "pandas": lambda: obs.groupby(list(SETS.by), observed=True).indices,
     }

@@ -80,7 +80,7 @@ class Lists:
         return drawn
 
 
-def row_type(largest: int) -> type:
+def row_type(largest: int) -> type[np.signedinteger]:
     return np.int32 if largest < 2**31 else np.int64
 
 

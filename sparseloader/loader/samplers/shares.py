@@ -41,7 +41,7 @@ def checked_shares(shares: Any) -> dict[Any, float] | None:
     for label, share in shares.items():
         if not isinstance(share, Real):
             raise TypeError(f"shares must be numbers, and {label!r} has {share!r}")
-        if not 0 <= share < math.inf:
+        if not 0 <= float(share) < math.inf:
             raise ValueError(
                 f"shares can't be negative, NaN or infinite, and {label!r} has {share}"
             )
