@@ -37,6 +37,12 @@ def may_be_transformed() -> bool:
     return is_active is None or is_active()
 
 
+def may_keep_graph() -> bool:
+    """False only in a backward pass after which the graph can't be used again."""
+    keeps = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", None)
+    return keeps is None or keeps()
+
+
 def shared_storage(n_bytes: int) -> torch.UntypedStorage:
     """Host memory that another process can be given without a copy."""
     if hasattr(torch.UntypedStorage, "_new_shared"):
