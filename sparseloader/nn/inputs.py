@@ -63,7 +63,7 @@ class Inputs:
 
     def times(self, weight: Tensor) -> Tensor:
         """``Y @ weight.T``: `[outputs, columns]` to `[rows, outputs]`."""
-        matrix, weight = self.matrix, weight.to(self.dtype).contiguous()
+        matrix, weight = self.matrix, _readable(weight, self.dtype)
         shape, out = (matrix.shape[0], weight.shape[0]), None
         n_bytes = shape[0] * shape[1] * weight.itemsize
         require(n_bytes, matrix.device, "The layer's result", "Give it a loader's batches.")
@@ -84,7 +84,7 @@ class Inputs:
 
     def transposed_times(self, gradient: Tensor) -> Tensor:
         """``gradient.T @ Y``: `[rows, outputs]` to `[outputs, columns]`."""
-        matrix, gradient = self.matrix, gradient.to(self.dtype).contiguous()
+        matrix, gradient = self.matrix, _readable(gradient, self.dtype)
         shape, out = (gradient.shape[1], matrix.shape[1]), None
         for span, rows in self._rows() if all(shape) else ():
             part = self.memory.empty(shape, self.dtype)
@@ -103,7 +103,10 @@ class Inputs:
 
     def looked_up(self, embedding: Tensor) -> Tensor:
         """``Y @ embedding`` by torch's lookups, which give `embedding` a sparse gradient."""
-        parts = [embedding.new_zeros(0, embedding.shape[1], dtype=self.dtype)]
+        if not self.matrix.shape[0]:  # DDP still waits for a gradient
+            no_columns = embedding.new_zeros(0, dtype=torch.int64)
+            return functional.embedding(no_columns, embedding, sparse=True).to(self.dtype)
+        parts = []
         for _, rows in self._made(trimmed=True):
             if isinstance(rows, Tensor):
                 parts.append(rows @ every_row(embedding).to(self.dtype))
@@ -179,6 +182,15 @@ def every_row(embedding: Tensor) -> Tensor:
         return embedding
     numbers = torch.arange(len(embedding), device=embedding.device)
     return functional.embedding(numbers, embedding, sparse=True)
+
+
+def _readable(dense: Tensor, dtype: torch.dtype) -> Tensor:
+    """`dense` with its values in memory, in order. Autograd may hand over a tensor whose sign is
+    only a flag, or zeros that have no memory at all."""
+    dense = dense.to(dtype).resolve_neg().contiguous()
+    if dense.data_ptr():
+        return dense
+    return torch.empty(dense.shape, dtype=dtype, device=dense.device).copy_(dense)
 
 
 def _without_fill(form: Form, fill: Tensor | None) -> Form:

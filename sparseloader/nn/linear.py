@@ -19,7 +19,7 @@ from ..ops.products import without_autocast
 from ..store.matrix import Matrix
 from ..store.store import CSRStore
 from .inputs import Inputs, every_row
-from .product import product
+from .product import is_followed, product
 
 _ROUTES = ("auto", "sparse", "dense")
 
@@ -126,7 +126,7 @@ class SparseLinear(nn.Linear):
             self._memory[device] = Recycler(device)
         inputs = Inputs.of(
             matrix, weight.shape[0], dtype, route, dropout, self._memory[device],
-            torch.is_grad_enabled(),
+            is_followed(weight),
         )  # fmt: skip
         if self.sparse:
             with without_autocast(device):
@@ -147,6 +147,14 @@ class SparseLinear(nn.Linear):
         if name == "weight" and self.sparse:
             return self.embedding.weight.T
         return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight" and self.sparse:  # it would be kept, and never used
+            raise AttributeError(
+                "with sparse=True, weight is only a view. The parameter is embedding.weight, "
+                "of shape [in_features, out_features]."
+            )
+        super().__setattr__(name, value)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         if self.sparse:

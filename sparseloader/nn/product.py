@@ -18,6 +18,15 @@ def product(dense: Tensor, inputs: Inputs, transposed: bool = False) -> Tensor:
     return (_Transformable if may_be_transformed() else _Product).apply(dense, inputs, transposed)
 
 
+def is_followed(dense: Tensor) -> bool:
+    """Whether a derivative with respect to `dense` may be asked for, in either mode."""
+    return (
+        (dense.requires_grad and torch.is_grad_enabled())
+        or may_be_transformed()
+        or unpack_dual(dense).tangent is not None
+    )
+
+
 def _multiplied(dense: Tensor, inputs: Inputs, transposed: bool) -> Tensor:
     with without_autocast(dense.device):
         out = inputs.transposed_times(dense) if transposed else inputs.times(dense)
@@ -32,12 +41,7 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        is_followed = (
-            torch.is_grad_enabled()
-            or may_be_transformed()
-            or unpack_dual(gradient).tangent is not None
-        )
-        multiply = product if is_followed else _multiplied
+        multiply = product if is_followed(gradient) else _multiplied
         return multiply(gradient, ctx.inputs, not ctx.transposed), None, None
 
     @staticmethod

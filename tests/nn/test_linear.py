@@ -9,7 +9,9 @@ import pytest
 import scipy.sparse as sp
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import sparseloader as sl
 from sparseloader.nn import SparseLinear
@@ -93,11 +95,11 @@ def test_a_large_fill_doesnt_cancel_the_result():
     assert_same(*pair(route="sparse"), view, x - 30_000.5)
 
 
-@pytest.mark.parametrize("route", ["sparse", "dense"])
+@routes
 @pytest.mark.parametrize("n_rows", [0, 4])
-def test_a_store_with_nothing_in_it(device, route, n_rows):
+def test_a_store_with_nothing_in_it(device, options, n_rows):
     x = sp.csr_matrix((n_rows, COLUMNS), dtype=np.float32)
-    assert_same(*pair(device, route=route), sl.load(x, device=device), x.toarray())
+    assert_same(*pair(device, **options), sl.load(x, device=device), x.toarray())
 
 
 @pytest.mark.parametrize("sparse", [False, True])
@@ -235,6 +237,61 @@ def test_higher_derivatives_and_torch_func(route):
     for transform in (torch.func.jacrev, torch.func.jacfwd):
         expected = torch.vmap(transform(lambda w: (torch.tensor(dense) @ w.T).sin()))(weights)
         assert_close(torch.vmap(transform(ours))(weights), expected)
+
+
+def twice_over(layer, given):
+    loss = (layer(given).sin() * layer(given)).sum()
+    loss.backward(retain_graph=True)
+    loss.backward()
+
+
+def negated_lazily(layer, given):
+    layer(given).backward(torch._neg_view(torch.ones(ROWS, 19)))
+
+
+USES = {
+    "twice over": twice_over,
+    "a sign that is a flag": negated_lazily,
+    "zeros without memory": lambda layer, given: layer(given).sgn().sum().backward(),
+}
+
+
+@pytest.mark.parametrize("route", ["sparse", "dense"])
+@pytest.mark.parametrize("use", USES.values(), ids=USES)
+def test_whatever_autograd_hands_back(route, use):
+    (ours, theirs), (view, dense) = pair(route=route), view_and_dense("logged", "cpu")
+    use(ours, view)
+    use(theirs, torch.tensor(dense).float())
+    assert_close(ours.weight.grad, theirs.weight.grad, rtol=1e-4, atol=1e-3)
+
+
+@routes
+def test_checkpointing_drops_the_same_inputs(options):
+    view, gradients = view_and_dense("logged", "cpu")[0], []
+    for run in (lambda f: f(), lambda f: checkpoint(f, use_reentrant=False)):
+        layer = pair(dropout=0.5, **options)[0]
+        run(lambda layer=layer: layer(view).sin()).sum().backward()
+        gradients.append(weight_gradient(layer))
+    assert torch.equal(*gradients)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")
+def test_forward_mode_sees_the_same_inputs_dropped(monkeypatch):
+    monkeypatch.setattr(inputs, "BLOCK_NNZ", 100)
+    layer, view = pair(bias=False, dropout=0.5)[0], view_and_dense("logged", "cpu")[0]
+    with torch.no_grad(), forward_ad.dual_level():
+        weight = forward_ad.make_dual(layer.weight.clone(), layer.weight.clone())
+        out = torch.func.functional_call(layer, {"weight": weight}, (view,))
+        assert_close(*forward_ad.unpack_dual(out))
+
+
+def test_a_weight_that_would_be_ignored_is_refused():
+    layer, view = pair(sparse=True)[0], view_and_dense("logged", "cpu")[0]
+    zeros = torch.zeros(19, COLUMNS)
+    with pytest.raises(AttributeError, match=r"embedding\.weight"):
+        torch.func.functional_call(layer, {"weight": zeros}, (view,))
+    out = torch.func.functional_call(layer, {"embedding.weight": zeros.T}, (view,))
+    assert_close(out, layer.bias.expand_as(out))
 
 
 def test_the_route_follows_density_type_and_device():
