@@ -46,7 +46,6 @@ def pretrain(args: argparse.Namespace, folder: Path) -> None:
         save_steps=every,
         save_strategy="steps" if args.out else "no",
         save_total_limit=2,
-        average_tokens_across_devices=False,  # BERT's loss is a mean over each rank's own batch
         ddp_find_unused_parameters=False,
         use_cpu=not torch.cuda.is_available(),
         report_to=[],

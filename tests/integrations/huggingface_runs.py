@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import transformers
 from torch.nn.functional import cross_entropy, dropout
+from torch.nn.utils import parameters_to_vector
 
 import sparseloader as sl
 from sparseloader.integrations.huggingface import Trainer, masked_lm_inputs
@@ -34,13 +35,36 @@ class Classifier(torch.nn.Linear):
         return loss | {"logits": logits}
 
 
-def bert():
+def bert(kind=transformers.BertForMaskedLM, **options):
     torch.manual_seed(0)
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1} | options
     config = transformers.BertConfig(
         vocab_size=FIRST_GENE + N_COLUMNS, num_hidden_layers=1, mask_token_id=MASK, **sizes
     )
-    return transformers.BertForMaskedLM(config)
+    return kind(config)
+
+
+class SummingBert(transformers.BertForMaskedLM):
+    """Divides by the number of labels that it is told, as newer models do and BERT doesn't."""
+
+    def forward(self, input_ids, attention_mask, labels, **kwargs):
+        logits = super().forward(input_ids, attention_mask).logits
+        loss = cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
+        return {"loss": loss / kwargs["num_items_in_batch"]}
+
+
+BERTS = transformers.BertForMaskedLM, SummingBert
+
+
+def one_step(store, batch_size, n_ranks, kind):
+    """The loss and the gradient of one step that takes in every row."""
+    model = bert(kind, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+    before = parameters_to_vector(model.parameters())
+    every = -(-N_ROWS // (batch_size * n_ranks))
+    plain = {"optim": "sgd", "learning_rate": 1, "max_grad_norm": 0, "max_steps": 1}
+    args = arguments(gradient_accumulation_steps=every, logging_steps=1, **plain)
+    loss = Trainer(model, args, train_dataset=tokens_of(store, batch_size)).train().training_loss
+    return loss, (before - parameters_to_vector(model.parameters())).tolist()
 
 
 def loader_of(store, batch_size=10, **options):
@@ -128,6 +152,7 @@ def main():
         ]
     result["from one rank"] = train(shuffled(store), "unused", f"one/checkpoint-{SAVED_AT}")
     result["tensor parallel"] = train(shuffled(store), "parts", kind=TensorParallel)["rows"]
+    result["one step"] = [one_step(store, 20, 2, kind) for kind in BERTS]
 
     result["predicted"] = {
         "uneven": predict(loader_of(store)),
@@ -144,6 +169,9 @@ def main():
     result["ragged"] = [part.tolist() for part in trainer.predict(loader_of(store)).predictions]
     loaders = {"large": tokens_of(store), "small": tokens_of(store, 1)}
     result["masked"] = Trainer(bert(), arguments(), eval_dataset=loaders).evaluate()
+    result["masked"] |= TensorParallel(bert(SummingBert), arguments()).evaluate(
+        tokens_of(store), metric_key_prefix="eval_split"
+    )
     result["refused"] = {
         "alone": refusal(train, loader_of(store, world_size=1), "unused"),
         "shard alone": refusal(predict, loader_of(shard, world_size=1)),

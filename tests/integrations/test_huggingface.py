@@ -64,12 +64,33 @@ def true_logits():
         return Classifier().eval()(DENSE.float(), None)["logits"]
 
 
-def true_masked_loss():
+def masked_loss(model):
     """Over all the hidden tokens at once."""
     ids, _, mask, hidden = next(iter(tokens_of(STORE, N_ROWS)))["X"]
-    with torch.no_grad():
-        logits = bert().eval()(torch.where(hidden, MASK, ids), mask.long()).logits
-    return cross_entropy(logits[hidden], ids[hidden]).item()
+    logits = model.eval()(torch.where(hidden, MASK, ids), mask.long()).logits
+    return cross_entropy(logits[hidden], ids[hidden])
+
+
+def true_masked_loss():
+    return masked_loss(bert()).item()
+
+
+def assert_is_the_true_step(loss, gradient):
+    model = bert()
+    expected = torch.autograd.grad(masked_loss(model), list(model.parameters()))
+    np.testing.assert_allclose(gradient, torch.cat([g.flatten() for g in expected]), atol=1e-6)
+    assert loss == pytest.approx(true_masked_loss(), rel=1e-5)
+
+
+def test_two_ranks_that_accumulate_get_the_gradient_of_one_large_batch(reports):
+    for report in reports:
+        for step in report["one step"]:
+            assert_is_the_true_step(*step)
+
+
+@pytest.mark.parametrize("kind", runs.BERTS)
+def test_accumulating_batches_of_which_some_hide_nothing(kind):
+    assert_is_the_true_step(*runs.one_step(STORE, 1, 1, kind))
 
 
 @pytest.mark.parametrize("run", ["plain", "accumulated", "tokens"])
@@ -163,8 +184,8 @@ def test_two_ranks_weigh_a_masked_loss_by_its_hidden_tokens(reports):
     hidden = next(iter(tokens_of(STORE, N_ROWS)))["X"].hidden
     assert not hidden.any(1).all()  # so some batches of one row have no loss
     for report in reports:
-        losses = [report["masked"][f"eval_{name}_loss"] for name in ("large", "small")]
-        assert losses == pytest.approx([true_masked_loss()] * 2)
+        losses = [report["masked"][f"eval_{name}_loss"] for name in ("large", "small", "split")]
+        assert losses == pytest.approx([true_masked_loss()] * 3)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from torch import Tensor
 from transformers import TrainerState, TrainingArguments
@@ -69,6 +70,7 @@ class Trainer(transformers.Trainer):
     #: The latest step to have taken its batches, and the loader's state before it did.
     _step_in_progress: tuple[int, dict[str, Any]] | None = None
     _has_rng_state = False
+    _is_evaluating = False
 
     # Training
 
@@ -234,7 +236,10 @@ class Trainer(transformers.Trainer):
         )
         keeps_outputs = description == "Prediction" or not self.args.batch_eval_metrics
         # Each rank's loss must be the mean over its own batch, for any model.
-        with _setting(self.args, "average_tokens_across_devices", False):
+        with (
+            _setting(self.args, "average_tokens_across_devices", False),
+            _setting(self, "_is_evaluating", True),
+        ):
             output = evaluate(self, dataloader, predict, self._n_labels, keeps_outputs)
         prefix, found = f"{metric_key_prefix}_", output.metrics or {}
         scores = {prefix + key.removeprefix(prefix): value for key, value in found.items()}
@@ -253,6 +258,34 @@ class Trainer(transformers.Trainer):
         self._check(feed)
         return feed
 
+    # Both
+
+    def compute_loss(
+        self,
+        model: Any,
+        inputs: Inputs,
+        return_outputs: bool = False,
+        num_items_in_batch: Any = None,
+    ) -> Any:
+        """The mean over a batch's labels. In training, times their share of the step's labels.
+
+        The base class trusts any `forward` with `**kwargs` to divide its summed loss by the step's
+        number of labels. BERT and many others give their batch's mean instead, so the gradient
+        would grow with the ranks and the accumulation. Told the batch's own number, both give that.
+        """
+        compute, total = partial(super().compute_loss, model, inputs), num_items_in_batch
+        is_fed = self._feed is not None if model.training else self._is_evaluating
+        user_scales = self.compute_loss_func is not None or self.loss_is_scaled_for_ga is not None
+        own = self._n_labels(inputs) if is_fed and isinstance(total, Tensor) else None
+        if own is None or user_scales:
+            return compute(return_outputs, total)
+        n_replicas = max(1, self.args.n_gpu)  # of DataParallel, for which `total` has a row each
+        loss, outputs = compute(True, (own.clamp(min=1) / n_replicas).expand(total.shape))
+        if model.training:
+            share = torch.where(total > 0, own / n_replicas / total, 1).mean()
+            loss = torch.where(share > 0, loss * share, 0)  # the mean over no label is NaN
+        return (loss, outputs) if return_outputs else loss
+
     def _n_labels(self, inputs: Inputs) -> Tensor | None:
         """How many labels a batch's loss is a mean over, if it has any."""
         labels = inputs.get("shift_labels", inputs.get("labels"))
@@ -261,8 +294,6 @@ class Trainer(transformers.Trainer):
         if self._loss_shifts_labels and "shift_labels" not in inputs and labels.ndim > 1:
             labels = labels[..., 1:]
         return (labels != IGNORED).sum().to(self.args.device)
-
-    # Both
 
     def _feed_arguments(self, loader: SparseLoader) -> tuple[Any, Any, tuple[int, int], int]:
         if self.get_sp_size() > 1:
@@ -311,10 +342,10 @@ class Trainer(transformers.Trainer):
 
 
 @contextmanager
-def _setting(args: TrainingArguments, name: str, value: Any) -> Iterator[None]:
-    before = getattr(args, name)
-    setattr(args, name, value)
+def _setting(owner: object, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
     try:
         yield
     finally:
-        setattr(args, name, before)
+        setattr(owner, name, before)
