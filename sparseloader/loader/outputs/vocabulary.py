@@ -147,11 +147,12 @@ def _vocabulary(given: Any) -> tuple[pd.Index | None, np.ndarray]:
     elif isinstance(given, pd.Series):
         names, given = given.index if are_names(given.index) else None, given.tolist()
     ids = np.array(given.tolist() if isinstance(given, torch.Tensor) else given)
+    wanted = "ids must be a mapping from column names to token ids, or one integer for each column"
     if ids.ndim != 1:
-        raise TypeError(
-            "ids must be a mapping from column names to token ids, or one integer for each "
-            f"column, not {type(given).__name__}" + f" of shape {ids.shape}" * bool(ids.ndim)
-        )
+        shape = f" of shape {ids.shape}" if ids.ndim else ""
+        raise TypeError(f"{wanted}, not {type(given).__name__}{shape}")
+    if pd.api.types.infer_dtype(ids) == "string":  # a list of names, or a mapping the wrong way
+        raise TypeError(f"{wanted}, and these ids are text: {listing(ids, 3)}")
     if ids.size and (ids.dtype.kind not in "iu" or ids.max() > _INT64.max):
         raise TypeError(
             f"token ids must be 64-bit integers, and these are {ids.dtype}: {listing(ids, 3)}. "
