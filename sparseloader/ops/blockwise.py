@@ -167,7 +167,9 @@ def _padded(dense: Tensor, dtype: torch.dtype) -> Tensor:
     """`dense` as the kernels want it. That is `dense` itself for a usual weight matrix."""
     count, k = dense.shape
     width = _padded_width(k, dtype, dense.device)
-    in_memory = dense.is_contiguous() and not dense.is_neg() and dense.data_ptr() % _LINE == 0
+    # Autograd may hand over a tensor whose sign is only a flag, or zeros that have no memory.
+    address = dense.data_ptr()
+    in_memory = dense.is_contiguous() and not dense.is_neg() and address and not address % _LINE
     if width == k and dense.dtype == dtype and in_memory:
         return dense
     padded = empty((count, width), dtype, dense.device)

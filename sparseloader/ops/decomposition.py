@@ -7,6 +7,8 @@ thousand columns it is built and decomposed; above that it is only applied to bl
 
 from __future__ import annotations
 
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,7 +17,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ..errors import listing
+from ..errors import listing, naming
 from ..kernels.csr import accumulator_type
 from ..store.arguments import whole_number
 from ..store.devices import DeviceLike, on_device, require, resolve_device
@@ -24,13 +26,14 @@ from ..store.names import check_name_columns
 from ..store.reductions import Stats, column_stats
 from ..store.store import CSRStore
 from ..store.views.steps import is_unnamed
-from . import blockwise, eigenpairs
+from . import blockwise, eigenpairs, states
 from .products import tensor_beside, without_autocast
 from .statistics import matrix_of
 
 #: Up to this many columns, the covariance matrix is built.
 COVARIANCE_COLUMNS = 4096
 _EXTRA_VECTORS = 10
+_SAVED = ("components", "explained_variance", "explained_variance_ratio")
 # A squared mean this many times the largest variance would cancel half of a type's digits.
 _ILL_CONDITIONED = {torch.float64: 1e8, torch.float32: 1e3}
 
@@ -96,6 +99,32 @@ class PCA:
         centered = blockwise.shifted(data._matrix, -self._exact_mean)
         return data._with(centered) @ self.components.T
 
+    def state_dict(self) -> dict[str, Any]:
+        """Plain values and CPU tensors, which ``torch.load(weights_only=True)`` takes."""
+        tensors = {name: states.on_host(getattr(self, name)) for name in _SAVED}
+        mean, var = states.on_host(self._exact_mean), states.of_var(self._var)
+        return states.header("PCA") | tensors | {"mean": mean, "var": var}
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Any], *, device: DeviceLike = None) -> PCA:
+        """The inverse of `state_dict`, on `device`: by default a GPU if there is one."""
+        fields = states.Fields.of(state, "PCA")
+        var = fields.var("var")
+        mean = fields.tensor("mean", len(var))
+        components = fields.tensor("components", None, len(var))
+        variance, ratio = (fields.tensor(name, len(components)) for name in _SAVED[1:])
+        return cls(components, variance, ratio, mean.to(components.dtype), mean, var).to(device)
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write one file, without pickle, that `PCA.load` reads."""
+        states.write(self.state_dict(), path, overwrite)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], *, device: DeviceLike = None) -> PCA:
+        """Read what `save` wrote. A damaged or newer file is a `FormatError`."""
+        with naming(path):
+            return cls.from_state_dict(states.read(path), device=device)
+
     def _check_width(self, shape: tuple[int, ...]) -> None:
         if shape[-1:] != self.mean.shape:
             raise ValueError(
@@ -123,7 +152,7 @@ def pca(store: CSRStore, n_components: int, *, seed: int = 0, fit_rows: Any = No
     -------
     PCA
         With `components` `[k, columns]`, `explained_variance`, `explained_variance_ratio`,
-        `mean`, `transform(store or batch)` and `to(device)`.
+        `mean`, `transform(store or batch)`, `to(device)`, `save(path)` and `state_dict()`.
 
     Examples
     --------

@@ -11,15 +11,17 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ..errors import warn
+from ..errors import listing, warn
 from ..kernels.csr import accumulator_type
 from ..kernels.form import Form
 from ..store.arguments import whole_number
 from ..store.labels import group_codes
 from ..store.matrix import Matrix
 from ..store.store import CSRStore
+from . import seurat_v3
 from .statistics import matrix_of
 
+_FLAVORS = ("seurat", "seurat_v3", "seurat_v3_paper")
 _BINS = 20
 # A sum of squared deviations under this share of the sum of squares is rounding error.
 _CONSTANT = {torch.float64: 1e-12, torch.float32: 1e-5}
@@ -28,22 +30,35 @@ _DECIMALS = 9
 
 
 def highly_variable(
-    logged: CSRStore, n_top: int, *, batch_key: Any = None, fit_rows: Any = None
+    logged: CSRStore,
+    n_top: int,
+    flavor: str = "seurat",
+    *,
+    batch_key: Any = None,
+    span: float = 0.3,
+    fit_rows: Any = None,
 ) -> Tensor:
-    """The most variable columns, as scanpy's `highly_variable_genes` picks them by default.
+    """The most variable columns, as scanpy's `highly_variable_genes` picks them.
 
     On a shard, every rank must call it, and gets the choice over all ranks' rows.
 
     Parameters
     ----------
     logged
-        Normalised values after `log1p`: a view, or a store that holds such values.
+        Normalised values after `log1p`: a view, or a store that holds such values. For
+        the two ``seurat_v3`` flavours, raw counts.
     n_top
-        How many columns to pick. Ties go to the lower number. Without `batch_key`, a constant
-        column is never picked, so fewer may come back.
+        How many columns to pick. Ties go to the lower number. With ``"seurat"`` and no
+        `batch_key`, a constant column is never picked, so fewer may come back.
+    flavor
+        ``"seurat"`` scores a column's dispersion among those of similar mean. ``"seurat_v3"`` and
+        ``"seurat_v3_paper"`` score its variance against a loess curve, and need the `loess` extra.
     batch_key
         A column of `obs`, or one label a row. Columns are then picked within each batch, and
-        ranked by how many batches picked them, then by their mean score.
+        ranked by how many batches picked them, then by their mean score. ``"seurat_v3"`` goes by
+        their median rank and then by that number, and ``"seurat_v3_paper"`` the other way round.
+    span
+        The share of the columns in each local fit of the loess curve.
     fit_rows
         The rows that statistics are fitted on; by default all.
 
@@ -59,39 +74,49 @@ def highly_variable(
     tensor([1])
     """
     matrix, n_top = matrix_of(logged, "highly_variable"), whole_number("n_top", n_top, 1)
+    if flavor not in _FLAVORS:
+        raise ValueError(f"flavor must be one of {listing(_FLAVORS)}, not {flavor!r}")
     if matrix.fill is not None:
         raise ValueError(
-            "highly_variable() takes logged values in which zeros are zeros: call it before scale()"
+            f"highly_variable() takes {'logged values' if flavor == 'seurat' else 'counts'} in "
+            "which zeros are zeros: call it before scale()"
         )
     matrix.require_columns(160, "Scoring each")
     rows = logged._fit_rows(fit_rows)
+    batches = [rows] if batch_key is None else _rows_of_batches(logged, rows, batch_key)
+    if flavor != "seurat":
+        ranking = seurat_v3.ranking(matrix, batches, n_top, span, flavor == "seurat_v3_paper")
+        return torch.from_numpy(np.sort(ranking[:n_top])).to(matrix.device)
     if batch_key is None:
         count, mean, variance = _unlogged_moments(matrix, rows)
         _require_rows(count)
         scores = _scores(mean, variance)
         ranking = np.argsort(-scores, kind="stable")[: np.count_nonzero(~np.isnan(scores))]
     else:
-        batches = group_codes(logged._obs, len(logged), batch_key, "batch_key", matrix.shard)
-        ranking = _ranking_over_batches(matrix, rows, *batches, n_top)
+        ranking = _ranking_over_batches(matrix, batches, n_top)
     stored = matrix.layout.value_type
     if not (matrix.form.log1p or matrix.form.binarize or stored.is_floating_point) and logged.nnz:
         warn(
             "highly_variable() takes logged values, and these are counts that were never logged. "
-            "Give it store.normalize_total().log1p()."
+            "Give it store.normalize_total().log1p(), or pass flavor='seurat_v3'."
         )
     return torch.from_numpy(np.sort(ranking[:n_top])).to(matrix.device)
 
 
-def _ranking_over_batches(
-    matrix: Matrix, rows: np.ndarray | None, codes: np.ndarray, n_batches: int, n_top: int
-) -> np.ndarray:
+def _rows_of_batches(store: CSRStore, rows: np.ndarray | None, batch_key: Any) -> list[Any]:
+    shard = store._matrix.shard
+    codes, n_batches = group_codes(store._obs, len(store), batch_key, "batch_key", shard)
     rows = np.arange(len(codes)) if rows is None else rows
     rows = rows[np.argsort(codes[rows], kind="stable")]
     edges = np.searchsorted(codes[rows], np.arange(n_batches + 1))
+    return [rows[start:stop] for start, stop in pairwise(edges)]
+
+
+def _ranking_over_batches(matrix: Matrix, batches: list[Any], n_top: int) -> np.ndarray:
     votes, total, scored = np.zeros((3, matrix.shape[1]))
     largest = 0
-    for start, stop in pairwise(edges):
-        count, mean, variance = _unlogged_moments(matrix, rows[start:stop])
+    for rows in batches:
+        count, mean, variance = _unlogged_moments(matrix, rows)
         largest = max(largest, count)
         if not count:
             continue

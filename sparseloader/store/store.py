@@ -1,40 +1,39 @@
-"""`CSRStore`, the public face of a matrix and its annotations. Arguments are checked here."""
+"""`CSRStore`, the public face of a matrix and its annotations. Transforms are in `views/`."""
 
 from __future__ import annotations
 
-import math
 import os
-from collections.abc import Mapping, Sequence
-from numbers import Real
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, overload
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from ..errors import NotPlainError, listing, warn
+from ..errors import NotPlainError, listing
 from ..kernels.csr import Csr
 from ..kernels.memory import Recycler
 from . import exports
 from .annotations import RowArrays, Table, take_with_gaps
+from .arguments import whole_number
 from .dense import GatheredRows, dense_rows
 from .devices import DeviceLike, format_bytes, resolve_device
 from .indexing import host_rows, is_labelled_mask, resolve_columns
 from .matrix import Matrix
-from .names import check_name_columns
-from .views import steps
+from .pairing import pairing, require_alike
+from .views import entrywise, steps
 from .views.operators import Operators
 from .views.steps import Chain
-from .views.thinning import Thin
+from .views.transforms import Transforms
 
 if TYPE_CHECKING:
     import anndata
     import scipy.sparse
 
 
-class CSRStore(Operators):
+class CSRStore(Transforms, Operators):
     """A sparse matrix on one device, with its annotations. `sparseloader.load` makes one.
 
     Its values never change. A transform returns a lazy view: another `CSRStore` that shares
@@ -76,6 +75,16 @@ class CSRStore(Operators):
         chain = self._chain.then(self.var.index, step)
         return self._with(result or step(self._matrix), obs=obs, var=var, chain=chain)
 
+    def _combined(self, other: Operators, fn: Callable[[Tensor, Tensor], Tensor]) -> Self:
+        first, second = self._matrix, other._matrix
+        require_alike(first, second)
+        rows, columns = pairing(self._obs, other._obs), pairing(self._var, other._var)
+        if columns is not None:
+            second = second.select_columns(columns, copy=False)
+        matrix = entrywise.combined(first, second, rows, fn)
+        is_cut = any(s._chain.changes_values or s._matrix.is_view for s in (self, other))
+        return self._with(matrix, chain=Chain(is_cut=is_cut))
+
     # What it is
 
     @property
@@ -85,6 +94,35 @@ class CSRStore(Operators):
 
     def __len__(self) -> int:
         return self._matrix.layout.n_rows
+
+    @property
+    def ndim(self) -> int:
+        """2, as is ``dim()``."""
+        return 2
+
+    def dim(self) -> int:
+        """2."""
+        return 2
+
+    @overload
+    def size(self) -> torch.Size: ...
+    @overload
+    def size(self, dim: int) -> int: ...
+    def size(self, dim: int | None = None) -> torch.Size | int:
+        """The shape, or the length of one axis, as for a tensor."""
+        if dim is None:
+            return torch.Size(self.shape)
+        if not -2 <= (axis := whole_number("dim", dim)) < 2:
+            raise IndexError(f"a store has 2 axes, so dim must be from -2 to 1, not {axis}")
+        return self.shape[axis]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type to compute with: float32, or float64 if the values need it.
+
+        The values may be stored in a narrower one, such as uint8, which `repr` shows.
+        """
+        return self._matrix.value_type
 
     @property
     def nnz(self) -> int:
@@ -262,108 +300,8 @@ class CSRStore(Operators):
 
     def materialize(self) -> Self:
         """A plain store of this view's values: float32, or float64 if the data is."""
-        is_cut = self._chain.is_cut or self._matrix.is_view
+        is_cut = self._chain.changes_values or self._matrix.is_view
         return self._with(self._matrix.materialize(), chain=Chain(is_cut=is_cut))
-
-    # Lazy views
-
-    def thin(self, rate: Any, *, seed: int = 0, rest: bool = False) -> Self:
-        """A view of raw counts in which each `x` becomes a draw from Binomial(`x`, `rate`).
-
-        A loader draws anew in each epoch, and anything else sees epoch 0. This must be the first
-        step. A `normalize_total` after it uses each epoch's own totals.
-
-        Parameters
-        ----------
-        rate
-            The share that is kept, from 0 to 1: a number, one for each row, or a tuple
-            ``(low, high)`` from which each row's is drawn uniformly in each epoch.
-        seed
-            With the epoch, the row and the column, it decides the draw. A loader's seed doesn't.
-        rest
-            Give what the same draw takes away, so that the two views add up to the counts.
-
-        Examples
-        --------
-        >>> store = sl.load(np.array([[10, 0, 3], [0, 200, 1]]), device="cpu")
-        >>> store.thin(0.5)[:] + store.thin(0.5, rest=True)[:]
-        tensor([[ 10.,   0.,   3.],
-                [  0., 200.,   1.]])
-        """
-        return self._then(*Thin.of(self._matrix, self._obs, rate, seed, rest))
-
-    def normalize_total(self, target_sum: float | None = None, *, fit_rows: Any = None) -> Self:
-        """A view in which every row sums to `target_sum`. Rows that sum to zero stay as they are.
-
-        Parameters
-        ----------
-        target_sum
-            By default, the median of the positive totals of `fit_rows`.
-        fit_rows
-            The rows that statistics are fitted on; by default all.
-        """
-        target_sum = _positive("target_sum", target_sum)
-        return self._then(
-            *steps.NormalizeTotal.fit(self._matrix, target_sum, self._fit_rows(fit_rows))
-        )
-
-    def log1p(self) -> Self:
-        """A view of ``log(1 + x)``."""
-        return self._then(steps.Log1p())
-
-    def binarize(self) -> Self:
-        """A view with 1 in place of every value that is not zero."""
-        return self._then(steps.Binarize())
-
-    def tfidf(self, *, fit_rows: Any = None) -> Self:
-        """A view weighted as by scikit-learn's default `TfidfTransformer`, fitted on `fit_rows`."""
-        return self._then(steps.TfIdf.fit(self._matrix, self._fit_rows(fit_rows)))
-
-    def scale(
-        self, zero_center: bool = True, max_value: float | None = None, *, fit_rows: Any = None
-    ) -> Self:
-        """A view whose columns have variance 1 over `fit_rows`. Constant ones aren't divided.
-
-        Parameters
-        ----------
-        zero_center
-            Subtract each column's mean. The store stays sparse; its batches don't.
-        max_value
-            Clip at this value and, if centred, at its negative.
-        fit_rows
-            The rows that statistics are fitted on; by default all.
-        """
-        if not isinstance(zero_center, bool | np.bool_):
-            raise TypeError(
-                f"zero_center must be True or False, not {zero_center!r}. To clip, pass max_value=."
-            )
-        max_value = _positive("max_value", None if max_value == math.inf else max_value)
-        return self._then(
-            steps.Scale.fit(self._matrix, zero_center, max_value, self._fit_rows(fit_rows))
-        )
-
-    def apply_to(self, other: CSRStore) -> CSRStore:
-        """Repeat this view's steps on `other`, with the statistics that were fitted here.
-
-        Columns are matched by name, and those that this view never had are dropped first.
-        """
-        if not isinstance(other, CSRStore):
-            raise TypeError(f"apply_to() takes a store from load(), not {type(other).__name__}")
-        if not self._chain.links:
-            warn(
-                "this store has no step to apply, so the other one keeps its values. A store "
-                "that was materialised or saved has none: call apply_to() on the view that it "
-                "was made from. Just to match columns, use select_columns(store.var.index)."
-            )
-        elif self._chain.is_cut and not other._chain.is_cut:
-            warn(
-                "only the steps after materialize() are applied. For the earlier ones, first call "
-                "apply_to() on the view that was materialised, and materialize() its result."
-            )
-        for step in self._chain.plan_for(other.var.index, self.var.index):
-            other = other._then(step)
-        check_name_columns(self.var, other.var, "the two stores' columns", "var")
-        return other
 
     def _rows(self, rows: Any, argument: str) -> np.ndarray:
         if is_labelled_mask(rows):
@@ -407,15 +345,3 @@ class CSRStore(Operators):
         from ..io.convert import convert
 
         convert(self, path, overwrite=overwrite)
-
-
-def _positive(name: str, value: Any) -> float | None:
-    if value is None:
-        return None
-    if isinstance(value, Tensor | np.ndarray) and value.ndim == 0:
-        value = value.item()
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number or None, not {type(value).__name__}")
-    if not 0 < float(value) < math.inf:
-        raise ValueError(f"{name} must be positive and finite, not {value}")
-    return float(value)

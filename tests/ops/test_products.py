@@ -149,3 +149,10 @@ def test_a_product_that_cannot_fit_is_refused(device, monkeypatch):
     store = sl.load(sp.csr_matrix((100_000, 1), dtype=np.float32), device=device)
     with pytest.raises(MemoryError, match="100,000 x 1,000"):
         store @ torch.ones(1, 1000, device=device)
+
+
+@pytest.mark.parametrize("width", [1, 16])
+def test_a_gradient_of_zeros_that_has_no_memory(route, device, width):
+    weight = torch.ones(37, width, device=device, requires_grad=True)
+    (sl.load(counts(), device=device) @ weight).sgn().sum().backward()
+    assert not weight.grad.any()

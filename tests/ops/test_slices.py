@@ -89,3 +89,26 @@ def test_bad_arguments(x):
         map_slices(torch.add, x, x.to("meta"), dims=1)
     with pytest.raises(TypeError, match="at least one tensor"):
         map_slices(torch.sum, dims=0)
+
+
+def test_each_tensor_with_its_own_dims(x):
+    vectors, numbers = x[0, :, :, 0], x[0, 0, :, 0]  # [4, 3] and [3], beside matrices [2, 4, 3]
+    found = map_slices(torch.matmul, x[..., 0], vectors, dims=[(0, 1), (0,)])
+    torch.testing.assert_close(found, torch.einsum("ijb,jb->ib", x[..., 0], vectors))
+    torch.testing.assert_close(
+        map_slices(torch.mul, numbers, vectors, dims=[(), 0]), numbers * vectors
+    )
+    torch.testing.assert_close(map_slices(torch.add, x, x, dims=[1, 3]), 2 * x)
+    torch.testing.assert_close(map_slices(torch.sum, x, dims=[1, 3]), x.sum((1, 3)))
+    with pytest.raises(ValueError, match="for 1 tensors, and there are 2"):
+        map_slices(torch.add, x, x, dims=[(1, 3)])
+
+
+def test_own_dims_beside_a_store(device, monkeypatch):
+    monkeypatch.setattr(slices, "BLOCK_CELLS", 900)
+    view, x = view_and_dense("logged", device)
+    each = np.random.default_rng(0).normal(size=(37, 60, 2)).astype(np.float32)
+    found = map_slices(torch.matmul, view, each, dims=[(1,), (0, 2)])
+    np.testing.assert_allclose(as_numpy(found), np.einsum("nm,mnk->nk", x, each), 1e-4, 1e-5)
+    found = map_slices(torch.matmul, view, each[:, 0], dims=[(1,), (0, 1)])
+    np.testing.assert_allclose(as_numpy(found), x @ each[:, 0], 1e-4, 1e-5)

@@ -67,7 +67,7 @@ REFUSED = """
     np.asarray(s); np.array([s,s]); np.exp(s); np.sum(s); np.add.reduce(s); np.concatenate([s,s]);
     np.ones(37)/s; np.log1p(s,out=np.ones(s.shape)); torch.exp(s); torch.sum(s); torch.cat([s,s]);
     torch.tensor(s); torch.as_tensor(s); torch.add(s,1,alpha=2); torch.div(torch.ones(37),s);
-    torch.nn.functional.relu(s); list(s); reversed(s); s*s; s+s; 1/s; s**2; 2**s; s//2; s%2; abs(s);
+    torch.nn.functional.relu(s,True); list(s); reversed(s); s/s; s**s; 1/s; 2**s; s//2; s%2;
     s>0; s!=0; s==0; s==torch.ones(37); s*1j; s*'a'; s*counts()
 """
 

@@ -1,10 +1,11 @@
-"""Arithmetic, torch functions and numpy functions on a store: a lazy view, or a clear refusal."""
+"""Arithmetic, torch functions and numpy functions on a store: another store, or a refusal."""
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from numbers import Number
+from numbers import Number, Real
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
@@ -17,6 +18,7 @@ from ..annotations import Table
 from ..arguments import dense_tensor
 from ..matrix import Matrix
 from . import algebra, steps
+from .functions import FUNCTIONS, SYNONYMS, Function
 
 WAY_OUT = (
     "Take dense rows with store[rows] or a SparseLoader, "
@@ -31,12 +33,18 @@ _METHODS: dict[str, tuple[str, str | None]] = {
     **dict.fromkeys(["div", "divide", "true_divide"], ("__truediv__", None)),
     "add": ("__add__", "__add__"),
     **dict.fromkeys(["sub", "subtract"], ("__sub__", "__rsub__")),
-    **dict.fromkeys(["matmul", "mm"], ("__matmul__", "__rmatmul__")),
+    **dict.fromkeys(["matmul", "mm", "mv"], ("__matmul__", "__rmatmul__")),
+    "maximum": ("maximum", "maximum"),
+    "minimum": ("minimum", "minimum"),
+    "positive": ("__pos__", None),
 }
+_OF_ONE = ("log1p", "neg", "negative", "positive")
+# The arguments that numpy names otherwise than torch, or that torch takes only by name.
+_NUMPY_ARGUMENTS = {"clip": ("min", "max"), "round": ("decimals",), "around": ("decimals",)}
 # What users of scipy, numpy and torch reach for.
 _ARRAY_METHODS = frozenset(
     {"toarray", "todense", "to_dense", "tocsr", "numpy", "astype", "float", "T", "t", "transpose"}
-    | {"reshape", "dot", "sum", "mean", "std", "min", "max", "exp", "sqrt", "log", "clip", "clamp"}
+    | {"reshape", "dot", "sum", "mean", "std", "min", "max", "exp", "log"}
 )
 
 
@@ -44,28 +52,43 @@ class Operators(ABC):
     _matrix: Matrix
     _obs: Table
     _var: Table
+    _chain: steps.Chain
     __pandas_priority__ = 5000  # above a DataFrame's, so that ``series * store`` comes here
 
     @abstractmethod
     def _then(self, step: steps.Step, result: Matrix | None = None) -> Self: ...
 
+    @abstractmethod
+    def _combined(self, other: Operators, fn: Callable[[Tensor, Tensor], Tensor]) -> Self: ...
+
     def __mul__(self, other: Any) -> Self:
+        if isinstance(other, Operators):
+            return self._combined(other, torch.mul)
         return self._times(*self._operand(other))
 
-    __rmul__ = __mul__
+    __rmul__ = mul = multiply = __mul__
 
     def __truediv__(self, other: Any) -> Self:
+        if isinstance(other, Operators):
+            raise _unsupported("Dividing by a store")
         return self._times(*self._operand(other, invert=True))
 
     def __neg__(self) -> Self:
         return self * -1
 
+    def __pos__(self) -> Self:
+        return self
+
     def __add__(self, other: Any) -> Self:
+        if isinstance(other, Operators):
+            return self._combined(other, torch.add)
         return self._then(steps.Add(self._shift(other)))
 
     __radd__ = __add__
 
     def __sub__(self, other: Any) -> Self:
+        if isinstance(other, Operators):
+            return self._combined(other, torch.sub)
         return self._then(steps.Add(-self._shift(other)))
 
     def __rsub__(self, other: Any) -> Self:
@@ -74,21 +97,49 @@ class Operators(ABC):
     def __rtruediv__(self, other: Any) -> NoReturn:
         raise _unsupported("Dividing by a store")
 
-    def __pow__(self, other: Any) -> NoReturn:
-        raise _unsupported("A power of a store")
+    def __pow__(self, other: Any) -> Self:
+        return self._function("pow", other)
 
-    __rpow__ = __pow__
+    def __rpow__(self, other: Any) -> NoReturn:
+        raise _unsupported("A store as an exponent")
 
     def __floordiv__(self, other: Any) -> NoReturn:
         raise _unsupported("Integer division with a store")
 
     __rfloordiv__ = __mod__ = __rmod__ = __floordiv__
 
-    def __abs__(self) -> NoReturn:
-        raise _unsupported("The absolute value of a store")
+    def __abs__(self) -> Self:
+        return self._function("abs")
+
+    def maximum(self, other: Any) -> Self:
+        """A new store of the larger of each value and that of another store, or a number."""
+        if isinstance(other, Operators):
+            return self._combined(other, torch.maximum)
+        return self._function("clamp_min", other)
+
+    def minimum(self, other: Any) -> Self:
+        """A new store of the smaller of each value and that of another store, or a number."""
+        if isinstance(other, Operators):
+            return self._combined(other, torch.minimum)
+        return self._function("clamp_max", other)
+
+    # The tensor methods among `FUNCTIONS` are added below this class. These are the usual ones.
+    abs: Callable[[], Self]
+    sqrt: Callable[[], Self]
+    square: Callable[[], Self]
+    expm1: Callable[[], Self]
+    pow: Callable[[float], Self]
+    round: Callable[..., Self]
+    clamp: Callable[..., Self]
+
+    def _function(self, name: str, /, *args: Any, **kwargs: Any) -> Self:
+        if kwargs.pop("inplace", False) or kwargs.pop("out", None) is not None:
+            raise _unsupported(f"{name} in place, since a store's values never change,")
+        named = {key: _scalar(name, value) for key, value in kwargs.items()}
+        return self._then(Function(name, tuple(_scalar(name, value) for value in args), named))
 
     def __gt__(self, other: Any) -> NoReturn:
-        raise _unsupported("Comparing a store's values, other than by binarize(),")
+        raise _unsupported("Comparing a store's values, other than by binarize(threshold=),")
 
     __lt__ = __le__ = __ge__ = __gt__
 
@@ -136,19 +187,30 @@ class Operators(ABC):
     ) -> Any:
         if function is torch.nn.functional.linear:
             return _linear(*args, **(kwargs or {}))
+        if function in (torch.bmm, Tensor.bmm, torch.einsum) and not kwargs:
+            from ...ops import contractions
+
+            return (contractions.einsum if function is torch.einsum else contractions.bmm)(*args)
         name = getattr(function, "__name__", str(function))
-        return _dispatch(
-            f"torch.{name}", name.strip("_") if name.startswith("__") else name, args, kwargs
-        )
+        plain = name.strip("_") if name.startswith("_") else name.removeprefix("special_")
+        return _dispatch(f"torch.{name}", plain, args, kwargs or {})
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
         return _dispatch(f"numpy.{name}", name, args, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if function is np.shape:
-            return self._matrix.shape
-        raise _unsupported(f"numpy.{function.__name__} on a store")
+        name, shape = function.__name__, self._matrix.shape
+        if function is np.shape or function is np.ndim:
+            return shape if function is np.shape else len(shape)
+        if function is np.size:
+            axis = kwargs.get("axis", args[1] if len(args) > 1 else None)
+            return math.prod(shape) if axis is None else shape[axis]
+        if name in _NUMPY_ARGUMENTS and args and args[0] is self:
+            named = dict(zip((*_NUMPY_ARGUMENTS[name], "out"), args[1:], strict=False))
+            named |= {key.removeprefix("a_"): value for key, value in kwargs.items()}
+            return _dispatch(f"numpy.{name}", name, [self], named)
+        raise _unsupported(f"numpy.{name} on a store")
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise _unsupported("Making a whole store dense")
@@ -174,6 +236,28 @@ class Operators(ABC):
             return object.__getattribute__(self, name)  # raises the error that led here
 
 
+def _method(name: str) -> Callable[..., Any]:
+    def method(self: Operators, /, *args: Any, **kwargs: Any) -> Any:
+        return self._function(SYNONYMS.get(name, name), *args, **kwargs)
+
+    method.__name__, method.__doc__ = name, f"A new store of `torch.{name}` of each value."
+    return method
+
+
+for _name in (*FUNCTIONS, *SYNONYMS):
+    if hasattr(Tensor, _name):
+        setattr(Operators, _name, _method(_name))
+
+
+def _scalar(function: str, value: Any) -> Any:
+    if isinstance(value, Tensor | np.ndarray | np.generic) and value.ndim == 0:
+        is_learned = getattr(value, "requires_grad", False) and torch.is_grad_enabled()
+        value = value if is_learned else value.item()
+    if not isinstance(value, Real | str | None):
+        raise _unsupported(f"{function} of a store, with anything but fixed numbers beside it,")
+    return float(value) if isinstance(value, Real) and not isinstance(value, int) else value
+
+
 def _linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
     """What lets a `torch.nn.Linear` take a store."""
     if isinstance(weight, Operators) or isinstance(bias, Operators):
@@ -183,8 +267,14 @@ def _linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
 
 
 def _dispatch(label: str, name: str, args: Any, kwargs: Any) -> Any:
+    if not args and "input" in kwargs:
+        args, kwargs = [kwargs["input"]], {k: v for k, v in kwargs.items() if k != "input"}
+    if (name := SYNONYMS.get(name, name)) in FUNCTIONS and args and isinstance(args[0], Operators):
+        if label.startswith("torch") or kwargs.keys() <= {"min", "max", "decimals", "out"}:
+            return args[0]._function(name, *args[1:], **kwargs)
+        raise _unsupported(f"{label} on a store, with these arguments,")
     first, second = _METHODS.get(name, (None, None))
-    if not kwargs and len(args) == (1 if name in ("log1p", "neg", "negative") else 2):
+    if not kwargs and len(args) == (1 if name in _OF_ONE else 2):
         if first and isinstance(args[0], Operators):
             return getattr(args[0], first)(*args[1:])
         if second and isinstance(args[1], Operators):
@@ -194,8 +284,8 @@ def _dispatch(label: str, name: str, args: Any, kwargs: Any) -> Any:
 
 def _unsupported(what: str) -> TypeError:
     return TypeError(
-        f"{what} is not supported. Stores take log1p, *, /, +, - and @, which stay lazy "
-        f"until materialize(). {WAY_OUT}"
+        f"{what} is not supported. Stores take *, /, +, -, ** and @, and elementwise functions "
+        f"that keep zero, such as log1p, sqrt or map(fn). {WAY_OUT}"
     )
 
 

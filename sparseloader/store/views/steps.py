@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 
 from ...kernels.csr import accumulator_type
-from ..indexing import columns_by_name
 from ..layouts.thinned import Renormalized, Wrapper, is_redrawn
 from ..matrix import Matrix
-from ..reductions import column_stats, column_sums, positive_median, row_totals
+from ..reductions import column_stats, positive_median, row_totals
 from . import algebra
 from .magnitudes import largest, piece_length
 
@@ -95,28 +94,10 @@ class NormalizeTotal:
         totals = _row_totals(matrix)
         if target_sum is None:
             target_sum = positive_median(matrix, totals, rows) or 1.0
-        return cls(target_sum), _normalized(matrix, totals, 1, target_sum)
+        return cls(target_sum), normalized(matrix, totals, 1, target_sum)
 
     def __call__(self, matrix: Matrix) -> Matrix:
-        return _normalized(matrix, _row_totals(matrix), 1, self.target_sum)
-
-
-@dataclass(frozen=True, eq=False)
-class TfIdf:
-    """Columns times ``log((1 + n) / (1 + rows that have the column)) + 1``; rows to length 1."""
-
-    idf: Tensor
-
-    @classmethod
-    def fit(cls, matrix: Matrix, rows: np.ndarray | None) -> Step:
-        algebra.require_unshifted(matrix.form, "tfidf")
-        count, (_, _, frequency) = column_sums(matrix, rows)
-        return cls(torch.log((1 + count) / (1 + frequency)) + 1)
-
-    def __call__(self, matrix: Matrix) -> Matrix:
-        algebra.require_unshifted(matrix.form, "tfidf")
-        matrix = MultiplyColumns(self.idf)(matrix)
-        return _normalized(matrix, row_totals(matrix, power=2).sqrt_(), 2, 1.0)
+        return normalized(matrix, _row_totals(matrix), 1, self.target_sum)
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,7 +140,7 @@ def _row_totals(matrix: Matrix) -> Tensor:
     return row_totals(matrix)
 
 
-def _normalized(matrix: Matrix, norms: Tensor, power: int, target: float) -> Matrix:
+def normalized(matrix: Matrix, norms: Tensor, power: int, target: float) -> Matrix:
     """Rows whose norm, a total or with `power` 2 a length, is `target` unless it was zero.
 
     `norms` becomes the factor, in place.
@@ -199,35 +180,13 @@ class Chain:
     def began_unnamed(self) -> bool:
         return bool(self.links) and is_unnamed(self.links[0][0])
 
+    @property
+    def changes_values(self) -> bool:
+        """Whether its store's values are other than those that were loaded."""
+        return self.is_cut or not all(isinstance(s, SelectColumns) for _, s in self.links)
+
     def then(self, columns: pd.Index, step: Step) -> Chain:
         return Chain((*self.links, (columns, step)), self.is_cut)
-
-    def plan_for(self, theirs: pd.Index, final: pd.Index) -> list[Step]:
-        """The steps that take a store with the columns `theirs` to this view's, `final`."""
-        steps = [step for _, step in self.links]
-        inputs = [*(columns for columns, _ in self.links), final]
-        # A selection that comes before any transform changes no value, so it may be done already.
-        leading = next(
-            (k for k, s in enumerate(steps) if not isinstance(s, SelectColumns)), len(steps)
-        )
-        for start in range(leading + 1):
-            if inputs[start].equals(theirs):
-                return steps[start:]
-        for start in range(leading + 1):
-            unnamed = is_unnamed(inputs[start]) or is_unnamed(theirs)
-            if unnamed and len(inputs[start]) == len(theirs):
-                return steps[start:]
-        ours = inputs[leading]
-        if is_unnamed(inputs[0]) or is_unnamed(theirs):
-            raise ValueError(
-                f"this view was made from {len(inputs[0]):,} columns and the other store has "
-                f"{len(theirs):,}. Without names on both sides they can't be matched."
-            )
-        fills = any(isinstance(s, SelectColumns) and s.missing == "zero" for s in steps[:leading])
-        missing = "zero" if fills else "error"
-        copy = not any(isinstance(s, SelectColumns) and not s.copy for s in steps[:leading])
-        aligned = SelectColumns(columns_by_name(ours, theirs, missing), ours, missing, copy)
-        return [aligned, *steps[leading:]]
 
 
 def is_unnamed(columns: pd.Index) -> bool:
