@@ -297,10 +297,10 @@ class Matrix:
                 )
 
     def _exceeds(self, limit: float) -> bool:
-        """Whether a stored integer is over `limit`. A disk isn't read through to find out: its
-        type is the narrowest that holds its values, so a wide one is taken as proof."""
+        """Whether a stored integer is over `limit`. A disk isn't read through to find out: each
+        part's type is the narrowest that holds its values, so a wide one is taken as proof."""
         if self.layout.on_disk and "_largest" not in vars(self):
-            return 2 ** (4 * self.layout.value_type.itemsize) >= limit
+            return any(2 ** (4 * leaf.value_type.itemsize) >= limit for leaf in self.layout.leaves)
         return not self.is_within(limit)
 
     def bound(self, bind: Callable[..., Any], dtype: torch.dtype) -> Any:

@@ -1,10 +1,14 @@
 """Layouts joined, with their rows and columns chosen lazily, against dense numpy."""
 
+import os
+import pickle
 import tracemalloc
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import sparseloader as sl
 from sparseloader.store import exports
@@ -69,6 +73,23 @@ def test_sums_of_counts_get_a_type_that_holds_them(device):
     assert matrix_of(summed).tolist() == [[1, 400]]
 
 
+def test_sums_that_may_pass_64_bits_are_refused():
+    columns = ColumnMap.adding(np.array([0, 0]), 1)
+    sl.load(np.array([[2**62 - 1, 1]]), device="cpu")._matrix.map_columns(columns)
+    with pytest.raises(sl.FormatError, match="64 bits"):
+        sl.load(np.array([[2**62 + 1] * 2]), device="cpu")._matrix.map_columns(columns)
+
+
+@pytest.mark.filterwarnings("error")
+def test_small_sums_on_disk_raise_no_warning_of_rounding(tmp_path):
+    path = sl.convert(np.array([[1, 2, 3]]), tmp_path / "s", var={"symbol": [*"aab"]})
+    summed = sl.load(path, device="cpu", mmap=True, var_key="symbol", duplicates="sum")
+    summed._matrix.check_output(torch.bfloat16)
+    large = sl.load(sl.convert(np.array([[257, 1]]), tmp_path / "l"), device="cpu", mmap=True)
+    with pytest.warns(UserWarning, match="only up to 256"):
+        sl.concat([large, large])._matrix.check_output(torch.bfloat16)
+
+
 def test_a_corpus_on_disk_keeps_a_byte_a_row(tmp_path):
     part = sl.load(sl.convert(np.ones((50_000, 2)), tmp_path / "part"), device="cpu", mmap=True)
     sl.concat([part] * 2).take([0, 99_999])
@@ -83,3 +104,23 @@ def test_a_corpus_on_disk_keeps_a_byte_a_row(tmp_path):
     assert opened < 0.1 * len(atlas)
     assert kept < 1.1 * len(atlas)
     assert peak < 3 * len(atlas)
+
+
+@pytest.mark.skipif(not os.path.isdir("/dev/fd"), reason="it counts open files")
+def test_hundreds_of_parts_go_to_another_process_in_a_few_files_and_are_kept_once():
+    whole = np.random.default_rng(0).random((40_000, 4), np.float32)
+    stores = [sl.load(whole, device="cpu", packed=packed) for packed in (False, True)]
+    choices = [np.arange(40_000), *(np.arange(n, n + n % 4) for n in range(300))]
+    parts = [stores[n % 2]._matrix.layout.take(rows) for n, rows in enumerate(choices)]
+    atlas, expected = Matrix(join(parts)), whole[np.concatenate(choices)]
+    views = [atlas, atlas.select_columns(np.array([2, 0]), copy=False)]
+    np.testing.assert_array_equal(dense_of(atlas), expected)
+
+    n_files, old = len(os.listdir("/dev/fd")), StorageWeakRef(parts[0].csr.data.untyped_storage())
+    sent = ForkingPickler.dumps(views)
+    assert len(os.listdir("/dev/fd")) < n_files + 64
+    assert old.expired()
+    received, chosen = pickle.loads(sent)
+    np.testing.assert_array_equal(dense_of(chosen), expected[:, [2, 0]])
+    for matrix in (received, atlas, pickle.loads(pickle.dumps(atlas))):
+        np.testing.assert_array_equal(dense_of(matrix), expected)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from ...errors import FormatError
 from ..devices import require_values
 from .column_map import ColumnMap
 from .interface import Layout
@@ -104,12 +105,30 @@ def _value_type(parts: Sequence[Layout], maps: Sequence[ColumnMap | None]) -> to
     needs = ValueRange()
     for dtype, terms in kinds:
         needs |= ValueRange.of_type(dtype, terms)
+    if needs.high >= 2**63:
+        _require_sums_fit(parts, maps)
     if not needs.whole and not needs.floats:  # fractions and int64, so the values must tell
         needs = ValueRange.of_type(torch.float64)
         for part in (part for part in parts if part.value_type == torch.int64):
-            for start in range(0, part.n_rows, _SCANNED_ROWS):
-                rows = slice(start, min(start + _SCANNED_ROWS, part.n_rows))
-                needs |= ValueRange.of(part.read(rows).data)
+            needs |= _scanned(part)
     for device in {part.device for part in parts}:
         require_values(device, needs.dtype)
     return needs.dtype
+
+
+def _require_sums_fit(parts: Sequence[Layout], maps: Sequence[ColumnMap | None]) -> None:
+    for part, own in zip(parts, maps, strict=True):
+        if part.value_type == torch.int64 and own and own.most_terms > 1:
+            seen = _scanned(part)
+            if (largest := max(-seen.low, seen.high)) * own.most_terms >= 2**63:
+                raise FormatError(
+                    f"a sum of {own.most_terms:,} columns with values as large as {largest:,} may "
+                    "not fit 64 bits. Scale the values down first."
+                )
+
+
+def _scanned(part: Layout) -> ValueRange:
+    seen = ValueRange()
+    for start in range(0, part.n_rows, _SCANNED_ROWS):
+        seen |= ValueRange.of(part.read(slice(start, min(start + _SCANNED_ROWS, part.n_rows))).data)
+    return seen

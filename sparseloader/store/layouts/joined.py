@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from itertools import pairwise
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from .column_map import ColumnMap
 from .interface import Allocate, Layout, host_offsets
 from .parts import Maps, PartRows
 from .plain import Plain
+from .sharing import for_another_process
 from .stacks import Stack, stack_of, stored
 
 _HOST = torch.device("cpu")
@@ -121,9 +123,9 @@ class Joined(Layout):
         """Only the chosen rows are copied."""
         parts, chosen = self.parts, None
         if self.chosen is not None:
-            distinct, places = np.unique(self.chosen, return_inverse=True)
+            distinct, places = np.unique(self.chosen.astype(np.int64), return_inverse=True)
             chosen = None if np.array_equal(distinct, self.chosen) else places
-            spans = pairwise(distinct.astype(np.int64).searchsorted(self.starts))
+            spans = pairwise(distinct.searchsorted(self.starts))
             parts = (  # type: ignore[assignment]
                 part.take(distinct[first:last] - start)
                 for part, start, (first, last) in zip(parts, self.starts, spans, strict=False)
@@ -238,3 +240,11 @@ class Joined(Layout):
         fields = (firsts, source[firsts], rows[firsts], self._maps.starts[part[firsts]])
         lengths = lengths if places is None else lengths[places]
         return self._rows_of(sources, np.column_stack(fields), places, lengths, _HOST)
+
+
+def _reduce_for_another_process(joined: Joined) -> tuple[Any, ...]:
+    rebuild, (parts, *rest) = joined.__reduce__()
+    return rebuild, (for_another_process(parts), *rest)
+
+
+ForkingPickler.register(Joined, _reduce_for_another_process)
