@@ -37,6 +37,7 @@ class Recipe:
 
     Examples
     --------
+    >>> import pandas as pd
     >>> genes = pd.DataFrame(index=["A", "B"])
     >>> train = sl.load(np.array([[1, 3], [6, 2]]), var=genes, device="cpu")
     >>> state = sl.ops.Recipe(train.normalize_total()).state_dict()

@@ -192,10 +192,10 @@ class Transforms(ABC):
 
         Examples
         --------
-        >>> store = sl.load(np.array([[1, 0, 3], [0, 200, 0]]), device="cpu")
+        >>> store = sl.load(np.array([[1, 0, 3], [0, 20, 0]]), device="cpu")
         >>> store.map(lambda x: torch.where(x > 1, x * x, 0))[:]
-        tensor([[    0.,     0.,     9.],
-                [    0., 40000.,     0.]])
+        tensor([[  0.,   0.,   9.],
+                [  0., 400.,   0.]])
         """
         if not callable(fn):
             raise TypeError(f"map() takes a function of a tensor, not {type(fn).__name__}")
@@ -222,6 +222,7 @@ class Transforms(ABC):
 
         Examples
         --------
+        >>> import pandas as pd
         >>> train = sl.load(np.array([[1, 2]]), var=pd.DataFrame(index=["A", "B"]), device="cpu")
         >>> query = sl.load(np.array([[3, 1]]), var=pd.DataFrame(index=["B", "A"]), device="cpu")
         >>> train.normalize_total(100).apply_to(query)[0]
