@@ -38,6 +38,7 @@ OPTIONAL = [
     "scanpy",
     "scvi",
     "sklearn",
+    "skmisc",
     "torchdata",
     "transformers",
     "zarr",

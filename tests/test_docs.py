@@ -9,6 +9,7 @@ import pytest
 
 import sparseloader as sl
 from sparseloader.bench.synthetic import labelled_counts
+from sparseloader.store.views.transforms import Transforms
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -59,7 +60,10 @@ def test_links_lead_somewhere(page):
 def test_the_api_page_names_everything_public():
     text = (ROOT / "docs" / "api.md").read_text()
     members = [
-        name for cls in (sl.CSRStore, sl.SparseLoader) for name in vars(cls) if name[0] != "_"
+        name
+        for cls in (sl.CSRStore, Transforms, sl.SparseLoader)
+        for name in vars(cls)
+        if name[0] != "_"
     ]
     assert [
         name

@@ -61,7 +61,7 @@ def concat(
     var, maps = column_maps(sources, ColumnChoice(join))
     matrix = join_matrices({str(name): store._matrix for name, store in parts.items()}, maps)
     obs = concat_obs([store._obs for store in parts.values()], list(parts))
-    is_cut = matrix.is_view or any(store._chain.is_cut for store in parts.values())
+    is_cut = matrix.is_view or any(store._chain.changes_values for store in parts.values())
     return CSRStore(matrix, obs, var.copy(), stacked_obsm(sources, False), Chain(is_cut=is_cut))
 
 

@@ -150,7 +150,7 @@ def _copy(source: Any, options: Options, device: DeviceLike, packed: bool | None
         return CSRStore(Matrix(layout, parts=inputs.corpus), whole.obs, whole.var, whole.obsm)
     old, rows = source._matrix, inputs.parts[0].rows
     shard = old.shard if old.shard is None or rows is None else old.shard.take(rows)
-    is_cut = source._chain.is_cut or old.is_view  # as by materialize()
+    is_cut = source._chain.changes_values or old.is_view  # as by materialize()
     copy = Matrix(layout, shard=shard, parts=old.parts)
     return CSRStore(copy, whole.obs, whole.var, whole.obsm, Chain(is_cut=is_cut))
 
@@ -207,7 +207,7 @@ def _view(store: CSRStore, options: Options) -> CSRStore:
     matrix, obs, obsm, chain = store._matrix, new.obs, dict(new.obsm), store._chain
     var, (columns,) = column_maps([new], options, are_joined=False)
     if columns is not None:  # its earlier steps were for other columns
-        is_cut = chain.is_cut or matrix.is_view
+        is_cut = chain.changes_values or matrix.is_view
         matrix, chain = matrix.map_columns(columns), Chain(is_cut=is_cut)
     if options.where is not None:
         rows = rows_where(obs, options.where)
