@@ -15,6 +15,7 @@ from ..loader.arguments import named_stores
 from ..loader.callers import trainer_ranks
 from ..loader.loader import SparseLoader
 from ..loader.samplers.sets import Sets
+from ..loader.split import have_own_controls
 from ..loader.split import split as split_rows
 from ..store.indexing import host_rows
 from ..store.shard import process_group
@@ -49,7 +50,8 @@ class SparseDataModule(LightningDataModule):
         fractions, or rows.
     stratify, groups, control
         As for `sparseloader.split`, when `split` is fractions. `control` defaults to that of a
-        `Sets` sampler, so that every part has controls.
+        `Sets` sampler, so that every part has controls. But where `groups` such as donors have
+        controls of their own, these stay with their group.
     seed
         For the split and the shuffle.
     **options
@@ -86,16 +88,9 @@ class SparseDataModule(LightningDataModule):
         self._by_fractions = all(isinstance(part, Real) for part in split)
         if not self._by_fractions and any(x is not None for x in (stratify, groups, control)):
             raise ValueError("control, stratify and groups need fractions in `split`, not rows")
-        if control is None and isinstance(sampler := options.get("sampler"), Sets):
-            control = sampler.control
         self.batch_size = batch_size
         self._source, self._split = store if callable(store) else named_stores(store), split
-        self._split_options = {
-            "stratify": stratify,
-            "groups": groups,
-            "control": control,
-            "seed": seed,
-        }
+        self._stratify, self._groups, self._control = stratify, groups, control
         self._options = {"shuffle": True, "seed": seed, **options}
         if len(split) == 1 or (self._by_fractions and not split[1]):
             self.val_dataloader = None  # type: ignore[assignment]  # Lightning's "has none"
@@ -105,9 +100,12 @@ class SparseDataModule(LightningDataModule):
         """The row numbers of the training, validation and test parts. An absent part is empty."""
         store = next(iter(self._stores.values()))
         if self._by_fractions:
-            parts = list(split_rows(store, self._split, **self._split_options))
+            parts = split_rows(
+                store, self._split, stratify=self._stratify, groups=self._groups,
+                control=self._divided_controls(store), seed=self._options["seed"],
+            )  # fmt: skip
         else:
-            parts = [host_rows(rows, len(store)) for rows in self._split]
+            parts = tuple(host_rows(rows, len(store)) for rows in self._split)
         return (*parts, *[np.empty(0, np.int64)] * (3 - len(parts)))
 
     @property
@@ -131,6 +129,15 @@ class SparseDataModule(LightningDataModule):
     @cached_property
     def _stores(self) -> dict[str, CSRStore]:
         return named_stores(self._source()) if callable(self._source) else self._source
+
+    def _divided_controls(self, store: CSRStore) -> Mapping[str, Any] | None:
+        """The controls that every part gets some of. Those of a held-out donor would be a leak."""
+        sampler = self._options.get("sampler")
+        if self._control is not None or not isinstance(sampler, Sets) or not sampler.control:
+            return self._control
+        if self._groups is not None and have_own_controls(store, self._groups, sampler.control):
+            return None
+        return sampler.control
 
     def _held_out(self, part: int) -> SparseLoader | list[SparseLoader]:
         """No loaders for an empty part, which is how Lightning is told to skip a loop."""

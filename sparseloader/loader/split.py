@@ -81,6 +81,14 @@ def split(
     return tuple(found.get(part, np.empty(0, np.int64)) for part in range(len(shares)))
 
 
+def have_own_controls(store: CSRStore, groups: Any, control: Mapping[str, Any]) -> bool:
+    """Whether any of the groups has both control rows and others. On a shard, it is collective."""
+    members, n_groups = _codes(store, groups, "groups", across_ranks=True)
+    is_control = Labels(store).matching(control_values(control))
+    own = [count_labels(members[chosen], n_groups) for chosen in (is_control, ~is_control)]
+    return bool(np.sum(store._matrix.from_all_ranks(own), axis=0).all(axis=0).any())
+
+
 def _checked(fractions: Any) -> np.ndarray:
     try:
         shares = np.array(fractions, np.float64)

@@ -207,6 +207,14 @@ def test_sets_with_held_out_perturbations(tmp_path):
     assert run(tmp_path / "2.ckpt")[0].trained == whole.trained[16:]
 
 
+def test_held_out_groups_keep_their_own_controls():
+    sets, plates = sl.Sets("pert", 4, control=screens.CONTROL), screens.OBS["plate"]
+    module = data(screens.screen(), 8, obs="pert", groups="plate", sampler=sets)
+    train, validation, _ = module.rows
+    assert set(plates[train]).isdisjoint(plates[validation])
+    assert len(module.val_dataloader())
+
+
 def test_a_function_makes_each_parts_sampler(store):
     class Pairs:
         def __init__(self, rows):
