@@ -154,3 +154,15 @@ def test_a_state_says_that_a_corpus_has_gained_a_part():
     before = sl.SparseLoader(sl.concat({name: parts[name] for name in "ab"}), shuffle=True)
     with pytest.raises(ValueError, match=r"corpus has gained 1 part.*'a', 'b', 'c'"):
         sl.SparseLoader(sl.concat(parts), shuffle=True).load_state_dict(before.state_dict())
+
+
+def test_labels_as_pandas_gives_them():
+    store = store_with(dose=np.float32([0.1, 0.1, 0.1, 1]), kind=["a", None, None, "a"])
+
+    def drawn(**options):
+        return next(iter(sl.SparseLoader(store, **options)))["index"].flatten().tolist()
+
+    assert set(drawn(balance="dose", shares={0.1: 1})) <= {0, 1, 2}
+    assert drawn(balance=["dose"], shares=store.obs[3:][["dose"]].value_counts()) == [3] * 4
+    both = ["dose", "kind"]
+    assert set(drawn(sampler=sl.Sets(both, 1), balance=both, shares={(0.1, np.nan): 1})) <= {1, 2}

@@ -56,6 +56,8 @@ def choose_order(
 
 
 def _of_rows(order: Order, store: CSRStore, weights: Any, balance: Any, shares: Any) -> Order:
+    if isinstance(balance, list) and len(balance) == 1:
+        (balance,) = balance
     if not isinstance(balance, Hashable):
         raise TypeError(f"balance is the name of one obs column, not {type(balance).__name__}")
     if order.block_size > 1 and order.rows is not None and (order.shuffle or shares is not None):

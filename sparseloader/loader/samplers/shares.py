@@ -62,22 +62,39 @@ def label_shares(
         raise ValueError(f"balance={listing(columns)} needs labels, and all of these rows lack one")
     if (given := checked_shares(shares)) is None:
         return is_usable.astype(np.float64)
-    found = [labels.at(columns, example) for example in examples[is_usable]]
-    names = found if len(columns) > 1 else [name for (name,) in found]
-    if absent := sorted({name for name in given if given[name]} - set(names), key=str):
+    usable = examples[is_usable]
+    found = list(zip(*(labels.column(name)[0][usable].tolist() for name in columns), strict=True))
+    named = _codes_of(labels, columns, list(given))
+
+    def names_of(rows: np.ndarray) -> list[Any]:
+        names = [labels.at(columns, row) for row in rows]
+        return names if len(columns) > 1 else [name for (name,) in names]
+
+    present = set(found)
+    if absent := [name for name in given if given[name] and named[name] not in present]:
         raise ValueError(
             f"shares names {listing(absent)}, and {labels.place} has no such {listing(columns)} "
-            f"to draw. Available: {listing(names, 50)}"
+            f"to draw. Available: {listing(names_of(usable), 50)}"
         )
-    left_out = [name for name in names if name not in given]
-    if left_out and (total := sum(given.values())) < 1 - 1e-6:
+    share_of = {named[name]: share for name, share in given.items()}
+    left_out = usable[[codes not in share_of for codes in found]]
+    if len(left_out) and (total := sum(given.values())) < 1 - 1e-6:
         raise ValueError(
-            f"shares sum to {total:.6g} and leave out {listing(left_out)}. Give each a share, "
-            "which may be 0."
+            f"shares sum to {total:.6g} and leave out {listing(names_of(left_out))}. Give each a "
+            "share, which may be 0."
         )
     wanted = np.zeros(len(examples))
-    wanted[is_usable] = [given.get(name, 0.0) for name in names]
+    wanted[is_usable] = [share_of.get(codes, 0.0) for codes in found]
     return wanted / wanted.max()
+
+
+def _codes_of(labels: Labels, columns: Sequence[Any], names: list[Any]) -> dict[Any, Any]:
+    """Each name's code in each column. A name is a tuple of labels, or one column's label."""
+    n = len(columns)
+    tuples = [name if isinstance(name, tuple) and len(name) == n else (name,) for name in names]
+    whole = {name: parts for name, parts in zip(names, tuples, strict=True) if len(parts) == n}
+    codes = [labels.codes_of(c, [t[at] for t in whole.values()]) for at, c in enumerate(columns)]
+    return dict.fromkeys(names) | dict(zip(whole, zip(*codes, strict=True), strict=True))
 
 
 def bounds_of(shares: np.ndarray) -> np.ndarray:
