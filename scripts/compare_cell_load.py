@@ -66,8 +66,9 @@ def epochs(loader: Any, values: Any) -> np.ndarray:
 
 def compare(obs: pd.DataFrame, sets: sl.Sets, *both: np.ndarray) -> bool:
     """Print each check, with sparseloader's figure before cell-load's."""
+    match = [name for name in sets.by if name != "pert"]
     group, pool = (
-        obs.groupby(list(by), observed=True).ngroup().to_numpy() for by in (sets.by, sets.match)
+        obs.groupby(list(by), observed=True).ngroup().to_numpy() for by in (sets.by, match)
     )
     is_pure = all((group[rows] == group[rows[..., :1]]).all() for rows, _ in both)
     n_sets = [Counter(group[rows[..., 0]].ravel()) for rows, _ in both]

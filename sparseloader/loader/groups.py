@@ -39,7 +39,7 @@ def column_names(argument: str, given: Any) -> tuple[Any, ...]:
     """One name or several, each once."""
     if isinstance(given, Set):  # its order differs from one process to the next
         given = sorted(given, key=str)
-    names = [given] if isinstance(given, str | int) else given
+    names = [given] if isinstance(given, str | int | np.integer) else given
     if not isinstance(names, list | tuple | pd.Index) or not all(
         isinstance(name, Hashable) for name in names
     ):

@@ -1,5 +1,6 @@
 """Which rows `Sets` gives. test_units.py has what a batch makes of them."""
 
+import dataclasses
 import runpy
 import tracemalloc
 from collections import Counter
@@ -283,3 +284,9 @@ def test_the_script_recovers_known_effects(monkeypatch, capsys):
     with pytest.raises(SystemExit, match=r"^0$"):
         runpy.run_path(script, run_name="__main__")
     assert "120 of the 120" in capsys.readouterr().out
+
+
+def test_a_copy_with_other_groups_matches_on_those():
+    sets = dataclasses.replace(sl.Sets("pert", 4, control=CONTROL), by=["celltype", "pert"])
+    batch = next(iter(sl.SparseLoader(screen(), sampler=sets, obs="celltype")))
+    assert batch["celltype"].tolist() == batch["control"]["celltype"].tolist()

@@ -78,9 +78,9 @@ class Sets:
             if self.match is not None or self.fallback is not None:
                 raise ValueError("match and fallback choose among controls, so give control= too")
             return
-        self.control = control = control_values(self.control)
-        rest = [name for name in self.by if name not in control]
-        self.match = column_names("match", rest if self.match is None else self.match)
+        self.control = control_values(self.control)
+        if self.match is not None:
+            self.match = column_names("match", self.match)
         if self.fallback is not None:
             self.fallback = column_names("fallback", self.fallback)
 
@@ -140,11 +140,11 @@ class SetUnits:
 def _controls(sets: Sets, labels: Labels) -> tuple[Lists, np.ndarray]:
     """Pools of control rows, and the pool of each of the store's rows that the loader uses."""
     assert sets.control is not None
-    assert sets.match is not None
+    match = [n for n in sets.by if n not in sets.control] if sets.match is None else sets.match
     positions = np.flatnonzero(labels.matching(sets.control))
     rows = positions if labels.rows is None else labels.rows[positions]
-    pool_of, examples = labels.combine(sets.match)
-    pools, tried = Lists.of(pool_of[positions], len(examples), rows), sets.match
+    pool_of, examples = labels.combine(match)
+    pools, tried = Lists.of(pool_of[positions], len(examples), rows), match
     is_empty = np.diff(pools.offsets) == 0
     if sets.fallback is not None:
         tried, (wider_of, examples) = sets.fallback, labels.combine(sets.fallback)
@@ -183,7 +183,7 @@ def _no_controls(
             " Name fewer columns in match= or fallback=, or leave those groups out of `rows`."
         )
     if labels.rows is not None:
-        problem += " split(..., control=) gives every part its share of the controls."
+        problem += " split(..., control=, stratify=) gives every part some controls of each label."
     if labels.shard is not None:
         problem += " A shard has only its own controls: load the whole, with mmap=True if need be."
     return problem
