@@ -129,6 +129,12 @@ def test_a_view_of_columns_is_the_copy(tier, device, tmp_path):
     assert view.apply_to(other)._matrix.layout.leaves == [other._matrix.layout]
 
 
+def test_repeated_columns_of_thinned_packed_counts(backend, device):
+    thinned = store_of(study(0), device, "packed").thin(0.5)
+    repeated = thinned.select_columns([3, 0, 3, 3], copy=False)
+    torch.testing.assert_close(repeated[:], thinned[:][:, [3, 0, 3, 3]])
+
+
 def test_nothing_is_copied_and_parts_with_the_same_genes_share_a_map():
     first, second = store_of(study(0)), store_of(study(1))
     layout = sl.concat([first, second] * 50, join="outer")._matrix.layout

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ... import kernels
 from ...kernels.csr import Csr, offsets_of
 from ...kernels.form import Form
 from ...kernels.memory import upload
@@ -80,7 +81,9 @@ class Mapped(Layout):
     ) -> tuple[Csr, Form]:
         gain = self.columns.gain
         own = offsets_of((indptr.diff() - gain).clamp_(min=0)) if gain else indptr
-        csr, form = self.base.read_through(form, index, own, nnz, allocate)
+        is_portable = kernels.backend_for(self.device).NAME == "portable"
+        room = int(own[-1]) if gain and is_portable else nnz  # its `unpack` allows none to spare
+        csr, form = self.base.read_through(form, index, own, room, allocate)
         every = torch.arange(len(index), device=self.device)
         unknown = np.zeros(len(index), np.int64)
         return self._through_map(csr, unknown).read_at(every, indptr, nnz, allocate), form
