@@ -17,8 +17,9 @@ find_python() {
     return 1
 }
 
+# Most modules are never imported, so pip needn't compile them.
 pip_install() {
-    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check "$@"
+    "$venv/bin/python" -m pip install --quiet --no-compile --disable-pip-version-check "$@"
 }
 
 # Prints cu12 or cu13, to match torch's build, if torch can use an NVIDIA GPU; else nothing.
@@ -51,6 +52,7 @@ set_up() {
     # `test` brings CuPy for CUDA 13, which can't share an environment with the one for 12.
     [ "$gpu" = cu12 ] && extras=${extras/test/test-base}
     extras=$(echo $extras | tr ' ' ,)
-    pip_install --editable "$root${extras:+[$extras]}"
+    grep -v '^torch==' "$root/constraints.txt" >"$venv/constraints.txt"
+    pip_install --constraint "$venv/constraints.txt" --editable "$root${extras:+[$extras]}"
     touch "$stamp"
 }
