@@ -28,6 +28,8 @@ from .panels import collect, first_from, prefetch_entries, total, transpose
 from .threads import threads_for
 
 _TILE_BYTES = 256 << 10
+#: A tile in which a row has this many entries is halved, so that more of it stays in L1.
+_LONG_RUN = 64
 #: The lines in a panel. Fewer leave the adders waiting for their own results, and more crowd L2.
 _LINES = 4
 #: Entries that are sorted by column at a time, and the fewest a row that pay for entering it.
@@ -47,7 +49,10 @@ def linear(matrix: Csr, weight: Tensor) -> Tensor:
     n_threads = threads_for(weight.nbytes + matrix.nnz * n_lines * LINE)
     # Threads share out the outputs first, since those that share out rows transpose the same tiles.
     group = _divide_up(n_rows, _divide_up(n_threads, _divide_up(n_lines, lines)))
-    tile = lanes * _divide_up(min(matrix.n_columns, _TILE_BYTES // (lines * LINE)), lanes)
+    tile = _TILE_BYTES // (lines * LINE)
+    if matrix.nnz * tile >= _LONG_RUN * n_rows * matrix.n_columns:
+        tile //= 2
+    tile = lanes * _divide_up(min(matrix.n_columns, tile), lanes)
     tile_bytes = n_threads * tile * lines * LINE
     scratch = _scratch.empty((tile_bytes + n_threads * group * 8,), torch.uint8)
     out, tiles = weight.new_zeros(n_rows, n_lines * lanes), scratch.data_ptr()
