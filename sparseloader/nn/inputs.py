@@ -96,8 +96,6 @@ class Inputs:
             else:
                 continue
             out = part if out is None else out.add_(part)
-        if not self.dropout:
-            self._kept = None  # the graph outlives the backward pass, and they can be made again
         out = gradient.new_zeros(shape) if out is None else out
         return out if (fill := self._fill()) is None else out.addr_(gradient.sum(0), fill)
 

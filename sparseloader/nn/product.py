@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from ..kernels.torch_private import may_be_transformed
+from ..kernels.torch_private import may_be_transformed, may_keep_graph
 from ..ops.products import without_autocast
 from .inputs import Inputs
 
@@ -41,8 +41,16 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        inputs = ctx.inputs
+        if inputs is None:
+            raise RuntimeError(
+                "Trying to backward through SparseLinear a second time, after its batch was "
+                "freed. Pass retain_graph=True to the first backward()."
+            )
+        if not may_keep_graph():  # or else a list of losses would hold every batch
+            ctx.inputs = None
         multiply = product if is_followed(gradient) else _multiplied
-        return multiply(gradient, ctx.inputs, not ctx.transposed), None, None
+        return multiply(gradient, inputs, not ctx.transposed), None, None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *_: None) -> Tensor:

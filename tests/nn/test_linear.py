@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import weakref
 from importlib import import_module
 
 import numpy as np
@@ -283,6 +284,19 @@ def test_forward_mode_sees_the_same_inputs_dropped(monkeypatch):
         weight = forward_ad.make_dual(layer.weight.clone(), layer.weight.clone())
         out = torch.func.functional_call(layer, {"weight": weight}, (view,))
         assert_close(*forward_ad.unpack_dual(out))
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_a_loss_that_is_kept_doesnt_keep_its_batch(dropout):
+    batch = next(iter(sl.SparseLoader(view_and_dense("logged", "cpu")[0], 6, output="store")))["X"]
+    loss, matrix = pair(dropout=dropout)[0](batch).sum(), weakref.ref(batch._matrix)
+    del batch
+    loss.backward(retain_graph=True)
+    assert matrix() is not None
+    loss.backward()
+    assert matrix() is None
+    with pytest.raises(RuntimeError, match="retain_graph=True"):
+        loss.backward()
 
 
 def test_a_weight_that_would_be_ignored_is_refused():
