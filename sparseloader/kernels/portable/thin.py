@@ -63,8 +63,8 @@ def _binomial(counts: Tensor, rates: Tensor, keys: Tensor, columns: Tensor) -> T
         drawn[at] = (uniform[at, None] < above[which[at]]).sum(1)
     at = (counts >= TABULATED).nonzero()[:, 0]
     own_keys = row_key(keys[at], columns[at], THIN).cpu()
-    n, p = counts[at].cpu().numpy().astype(np.float64), rates[at].cpu().numpy() / CERTAIN
-    drawn[at] = torch.from_numpy(_large(n, p, own_keys)).to(counts.device)
+    trials, p = counts[at].cpu().numpy().astype(np.float64), rates[at].cpu().numpy() / CERTAIN
+    drawn[at] = torch.from_numpy(_large(trials, p, own_keys)).to(counts.device)
     return drawn
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...kernels.csr import OUTPUT_TYPES, accumulator_type, widen
 from ...kernels.draws import epoch_key
-from ...kernels.tokens import WEIGHTED, TokenBatch, TokenRules
+from ...kernels.tokens import WEIGHTED, TokenArrays, TokenBatch, TokenRules
 from ...store.matrix import Matrix
 from ...store.store import CSRStore
 from ...store.window import Window
@@ -92,12 +92,16 @@ class Tokenized(Output):
             for parts in launches(group, self.row_bytes, window.backend.LAUNCH_BYTES):
                 span = slice(start, start := start + sum(parts))
                 made = [kind(*(context.empty((sum(parts), rules.length), t) for t in types))]
-                write(rules, key, rows[span], row_ids[span], (*made[0], None)[:4])
+                write(rules, key, rows[span], row_ids[span], _arrays(made[0]))
                 if len(parts) > 1:
                     made = list(map(kind, *(separate(whole, parts) for whole in made[0])))
                 while made:  # no name keeps a batch, so its memory is free once the user is done
                     yield made.pop(0)
             del plain, write  # the next piece takes their memory
+
+
+def _arrays(batch: TokenBatch | RankedBatch) -> TokenArrays:
+    return batch if isinstance(batch, TokenBatch) else (*batch, None)
 
 
 def _exact_type(matrix: Matrix, dtype: torch.dtype) -> torch.dtype:

@@ -62,6 +62,11 @@ class Tokens:
             [ 1, 11,  0,  0]])
     """
 
+    hide: float
+    #: The vocabulary's names, or None if its ids go by column.
+    _names: pd.Index | None
+    _ids: np.ndarray
+
     def __init__(
         self,
         length: int,

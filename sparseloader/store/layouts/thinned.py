@@ -104,7 +104,8 @@ class Thinned(Wrapper):
         ids: Tensor | None,
     ) -> None:
         super().__init__(inner)
-        self.rates, self.limits = (rates, (0, 0)) if isinstance(rates, Tensor) else (None, rates)
+        self.rates = rates if isinstance(rates, Tensor) else None
+        self.limits = rates if isinstance(rates, tuple) else (0, 0)
         self.seed, self.key, self.rest, self.ids = seed, epoch_key(seed, 0), rest, ids
 
     def _wrap(self, inner: Layout) -> None:
