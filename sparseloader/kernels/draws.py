@@ -34,7 +34,7 @@ def threshold(chance: float) -> int:
     return round(chance * 2**32)
 
 
-def row_key(key: int, rows: Tensor, purpose: int) -> Tensor:
+def row_key(key: int | Tensor, rows: Tensor, purpose: int) -> Tensor:
     """The int64 key of each of `rows`, which are numbers in the whole matrix."""
     z = (16 * rows + purpose) * (GOLDEN - 2**64) + key
     z = (z ^ z >> 30 & 2**34 - 1) * (SPLIT_FIRST - 2**64)
