@@ -57,7 +57,7 @@ def _cause(state: Mapping[str, Any], parts: Sequence[Any]) -> str:
     return (
         f"the data{', the parts of the corpus' * bool(parts)}, or one of shuffle, seed, rows, "
         "sampler, weights, balance, shares and block_size differs. Shards also need the same "
-        "world size, batch_size and drop_last."
+        "world size, batch_size and drop_last, and a choice of columns the same mmap and copy."
     )
 
 
@@ -72,7 +72,8 @@ def part_names(store: CSRStore) -> list[Any]:
 def data_fingerprint(matrix: Matrix) -> str:
     """A hash of the shape, every row's length, and the stored entries of evenly spaced rows.
 
-    It is the same for every layout, device and view of the same stored values.
+    It is the same for every layout, device and view of the same stored values, but for a layout
+    without `exact_lengths`: the true lengths would take a pass over all its entries.
     """
     n_rows, n_columns = matrix.shape
     parts, nnz = [hashlib.sha256(bytes(8)), hashlib.sha256(), hashlib.sha256()], 0
