@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -12,8 +11,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..store import pieces
 from ..store.annotations import Table
+from ..store.pieces import lengthened
 from .encodings import Description, encode, to_json
 from .tables import file_names
 
@@ -22,8 +21,6 @@ _PARQUET = {"compression": "zstd", "write_page_checksum": True, "write_statistic
 #: A row group lists all of a column's labels if there are no more, and else only its own. Were all
 #: always listed, labels that grow with the rows, such as barcodes, would take quadratic work.
 _MOST_LISTED = 1 << 12
-#: Each piece that waits for its row group takes some kilobytes, however short it is.
-_MOST_WAITING = 128
 
 
 class _NeedsJsonError(Exception):
@@ -44,7 +41,7 @@ def _write(folder: Path, table: Table, as_json: set[str]) -> Description:
     values_path, categories_path = (folder / name for name in file_names(table.kind))
     is_numbered, writer = table.reader.is_numbered, None
     with ExitStack() as stack:
-        for group in _row_groups(table.pieces()):
+        for group in lengthened(table.pieces()):
             levels = map(
                 group.index.get_level_values, range(0 if is_numbered else group.index.nlevels)
             )
@@ -76,21 +73,6 @@ def _write(folder: Path, table: Table, as_json: set[str]) -> Description:
         return description | {"index": described[n_columns:]}
     counter = {"start": first.start, "step": first.step, "name": to_json(first.name)}
     return description | {"range": counter}
-
-
-def _row_groups(found: Iterator[pd.DataFrame]) -> Iterator[pd.DataFrame]:
-    """The pieces, with short ones put together."""
-    waiting, n_rows = [], 0
-    for piece in found:
-        waiting.append(piece)
-        n_rows += len(piece)
-        if 2 * n_rows >= pieces.PIECE_ROWS:
-            group, waiting, n_rows = pieces.end_to_end(waiting), [], 0
-            yield group
-        elif len(waiting) > _MOST_WAITING:
-            waiting = [pieces.end_to_end(waiting)]
-    if waiting:
-        yield pieces.end_to_end(waiting)
 
 
 def _fields(kind: str, names: list[Any], n_columns: int, as_json: set[str]) -> list[_Field]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -28,6 +28,7 @@ from ..store.pieces import (
 )
 from .encodings import Description, decode, from_json, is_null
 from .files import StoredFile
+from .urls import Url
 
 # How pyarrow, pandas and Python refuse values or descriptions that they can't make sense of.
 _REFUSALS = (
@@ -35,6 +36,8 @@ _REFUSALS = (
     ValueError,
 )  # fmt: skip
 _MOST_KEPT_LABELS = 1 << 10
+#: A file up to this size is read whole, in one call.
+_SMALL_BYTES = 1 << 20
 
 
 def file_names(kind: str) -> tuple[str, str]:
@@ -101,6 +104,23 @@ class TableReader(PieceReader):
     def is_numbered(self) -> bool:
         return "range" in self.description
 
+    @property
+    def is_brief(self) -> bool:
+        is_small = self.values.n_bytes + self.categories.n_bytes <= _SMALL_BYTES
+        return isinstance(self.values.path, Url) and is_small and self.length <= PIECE_ROWS
+
+    def known_types(self, names: Sequence[Any]) -> dict[Any, Any]:
+        with self._decoding():
+            wanted = {name: self.description["columns"][self.names.index(name)] for name in names}
+            types = {n: np.dtype(d["dtype"]) for n, d in wanted.items() if d["encoding"] == "numpy"}
+            fields = {
+                n: str(d["field"]) for n, d in wanted.items() if d["encoding"] == "categorical"
+            }
+        if self.categories.n_bytes > _SMALL_BYTES:  # they wouldn't be kept for the next read
+            return types
+        found = self._categorical_types({field: wanted[name] for name, field in fields.items()})
+        return types | {name: found[field] for name, field in fields.items()}
+
     def verify(self) -> None:
         """Check every byte, and that every value can be read."""
         self.values.check()
@@ -148,7 +168,7 @@ class TableReader(PieceReader):
 
     @cached_property
     def _kept_types(self) -> dict[str, Any]:
-        """A corpus reads each part twice: for its first row, and for the rows that are wanted."""
+        """A corpus asks each part for its types first, and later for its rows."""
         return {}
 
     @contextmanager
@@ -221,7 +241,9 @@ def _batches(
 
 
 def _opened(file: StoredFile, n_rows: int) -> pq.ParquetFile:
-    parquet = pq.ParquetFile(_CheckedStream(file.kept_open()), pre_buffer=False)
+    stream = _CheckedStream(file.kept_open())
+    source = pa.BufferReader(stream.read()) if file.n_bytes <= _SMALL_BYTES else stream
+    parquet = pq.ParquetFile(source, pre_buffer=False)
     metadata = parquet.metadata
     in_groups = sum(metadata.row_group(at).num_rows for at in range(metadata.num_row_groups))
     for found in (metadata.num_rows, in_groups):

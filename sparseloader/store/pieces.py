@@ -13,6 +13,8 @@ import pandas as pd
 
 #: The most rows in a piece, and the rows in a row group of a folder's Parquet files.
 PIECE_ROWS = 1 << 16
+#: Each piece that waits for others takes some kilobytes, however short it is.
+_MOST_WAITING = 128
 
 Names = Sequence[Any] | None
 
@@ -39,6 +41,11 @@ class PieceReader(ABC):
         """The readers in which its rows really are."""
         return [self]
 
+    @property
+    def is_brief(self) -> bool:
+        """Whether it is small and at a URL, so that reading it is mostly waiting for replies."""
+        return False
+
     @abstractmethod
     def pieces(self, names: Names, rows: np.ndarray | None, index: bool) -> Iterator[pd.DataFrame]:
         """The columns `names` of the `rows`, in one frame or more. None stands for all.
@@ -51,6 +58,10 @@ class PieceReader(ABC):
     def may_mix_types(self, name: Any) -> bool:
         """Whether this column, if it holds Python objects, may hold others than text."""
         return True
+
+    def known_types(self, names: Sequence[Any]) -> dict[Any, Any]:
+        """The types of those of these columns for which no row need be read."""
+        return {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,6 +163,21 @@ def end_to_end(pieces: Iterable[pd.DataFrame]) -> pd.DataFrame:
         index = levels[0] if len(levels) == 1 else pd.MultiIndex.from_arrays(levels)
     columns = zip(*([column for _, column in frame.items()] for frame in frames), strict=True)
     return frame_of([joined_column(column) for column in columns], first.columns, index)
+
+
+def lengthened(pieces: Iterable[pd.DataFrame]) -> Iterator[pd.DataFrame]:
+    """The pieces of one table, with short ones put together."""
+    waiting, n_rows = [], 0
+    for piece in pieces:
+        waiting.append(piece)
+        n_rows += len(piece)
+        if 2 * n_rows >= PIECE_ROWS:
+            long, waiting, n_rows = end_to_end(waiting), [], 0
+            yield long
+        elif len(waiting) > _MOST_WAITING:
+            waiting = [end_to_end(waiting)]
+    if waiting:
+        yield end_to_end(waiting)
 
 
 def joined_column(pieces: Sequence[pd.Series]) -> pd.Series:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ..errors import warn
+from ..prefetch import Ahead
 from .annotations import Table
 from .pieces import (
     Names,
@@ -20,9 +22,11 @@ from .pieces import (
     piece_lengths,
     spans,
 )
-from .uniting import Union, are_telling, first_values, repeated_name, telling_values
+from .uniting import Union, are_telling, first_values, repeated_name, stand_in, telling_values
 
 PART_COLUMN = "part"
+#: Tables at a URL that are read at a time.
+_AT_ONCE = 16
 
 
 def concat_obs(tables: Sequence[Table], parts: Sequence[Any]) -> Table:
@@ -96,8 +100,8 @@ class Stacked(PieceReader):
         reads_index = index and not self.is_numbered
         unsettled = [name for name in stored if name not in self._unions]
         self._settle(unsettled, reads_index and self._index_type is None)
-        found = spans(self._lengths, rows)
-        for at, start, own in chain([next(found, (0, 0, rows))], found):
+
+        def read(at: int, start: int, own: np.ndarray | None) -> Iterator[pd.DataFrame]:
             done = 0
             for piece in self._read(at, stored, own, reads_index):
                 length, given = len(piece), dict(piece.items())
@@ -110,6 +114,18 @@ class Stacked(PieceReader):
                     labels = numbered(pd.RangeIndex(self.length), start, own[done:][:length], 0)
                 yield frame_of(columns, names, labels)
                 done += length
+
+        found = spans(self._lengths, rows)
+        yield from self._each(read, chain([next(found, (0, 0, rows))], found))
+
+    def _each(self, read: Callable[..., Iterator[Any]], calls: Iterable[Any]) -> Iterator[Any]:
+        """All that ``read(table's number, ...)`` gives for each of `calls`, in order."""
+        for is_brief, some in groupby(calls, lambda call: self._tables[call[0]].is_brief):
+            if is_brief:
+                with closing(Ahead(lambda call: [*read(*call)], some, _AT_ONCE, _AT_ONCE)) as ahead:
+                    yield from chain.from_iterable(ahead)
+            else:
+                yield from chain.from_iterable(read(*call) for call in some)
 
     def _read(
         self, at: int, names: list[Any], rows: np.ndarray | None, index: bool
@@ -132,12 +148,20 @@ class Stacked(PieceReader):
         """Find these columns' types, and the index's. As a rule, each table's first row tells."""
         if not names and not index:
             return
-        heads, labels = [], []
-        seen: dict[Any, pd.Series] = {}
-        for at, table in enumerate(self._tables):
-            row = next(self._read(at, names, np.arange(min(table.length, 1)), index))
-            heads.append({n: _shared(_firsts(table, n, first), seen) for n, first in row.items()})
-            labels.append(row.index)
+        seen: dict[Any, Any] = {}
+
+        def look(at: int, table: PieceReader) -> Iterator[tuple[dict[Any, pd.Series], Any]]:
+            own = [name for name in names if name in table.names]
+            types = table.known_types(own) if table.length else {}
+            head = {n: s for n, t in types.items() if (s := _stand_in(t, seen)) is not None}
+            labels = None
+            if (unknown := [name for name in own if name not in head]) or index:
+                row = next(table.pieces(unknown, np.arange(min(table.length, 1)), index))
+                head |= {n: _shared(_firsts(table, n, first), seen) for n, first in row.items()}
+                labels = row.index
+            yield head, labels
+
+        heads, labels = zip(*self._each(look, enumerate(self._tables)), strict=True)
         if index:
             filled = [(self._tables[at].is_numbered, labels[at]) for at in self._filled]
             as_text = not all(pd.api.types.is_integer_dtype(own) for _, own in filled)
@@ -184,7 +208,16 @@ def _firsts(table: PieceReader, name: Any, first_row: pd.Series) -> pd.Series:
     return firsts
 
 
-def _shared(firsts: pd.Series, seen: dict[Any, pd.Series]) -> pd.Series:
+def _stand_in(dtype: Any, seen: dict[Any, Any]) -> pd.Series | None:
+    """`stand_in`, made once for the tables that share a type."""
+    is_labelled = isinstance(dtype, pd.CategoricalDtype)
+    key = ("type", id(dtype.categories), dtype.ordered) if is_labelled else ("type", dtype.str)
+    if key not in seen:
+        seen[key] = stand_in(dtype), dtype  # which keeps its id in use
+    return seen[key][0]
+
+
+def _shared(firsts: pd.Series, seen: dict[Any, Any]) -> pd.Series:
     """`firsts` or its like from another table, since a Series for each would take kilobytes."""
     if not isinstance(firsts.dtype, pd.CategoricalDtype):
         return firsts

@@ -22,6 +22,8 @@ from .annotations import nullable_type
 from .pieces import PIECE_ROWS, frame_of, joined_column
 
 _WHOLE_NUMBER = re.compile(r"(-?(?:0|[1-9][0-9]{0,30}))(?:\.0)?")
+#: With more labels, it is quicker to read a row than to go through them.
+_MOST_SEARCHED = 1 << 8
 
 #: An annotation in each of several tables. None stands for one that a table lacks.
 Columns = Sequence[pd.Series | None]
@@ -114,6 +116,21 @@ def first_values(column: pd.Series) -> pd.Series:
     ):
         places += given[[not isinstance(value, str) for value in values]][:1].tolist()
     return column.iloc[places].reset_index(drop=True)
+
+
+def stand_in(dtype: Any) -> pd.Series | None:
+    """What can take the place of the `first_values` of any column of this type that has rows.
+
+    Integers have no gaps. Labels that spell no number are joined the same way whichever occur.
+    """
+    if not isinstance(dtype, pd.CategoricalDtype):
+        return pd.Series(np.zeros(1, dtype)) if dtype.kind in "biu" else None
+    labels = dtype.categories
+    if labels.inferred_type != "string" or not 0 < len(labels) <= _MOST_SEARCHED:
+        return None
+    if any(_meaning(label, True) is not None for label in labels.tolist()):
+        return None
+    return pd.Series(pd.Categorical.from_codes([0], dtype=dtype), copy=False)
 
 
 def are_telling(firsts: Columns) -> bool:

@@ -16,7 +16,7 @@ import pandas as pd
 
 from ..errors import FormatError, listing, warn
 from .annotations import Table
-from .pieces import end_to_end
+from .pieces import end_to_end, lengthened
 
 #: A string, a name in backticks, a variable, or what pandas reads otherwise than Python does.
 _TOKEN = re.compile(
@@ -55,10 +55,8 @@ def rows_where(table: Table, where: str) -> np.ndarray:
     """
     query = _Query.of(where, table)
     pieces = table.pieces(list(query.columns.values()), index=query.needs_index)
-    if not query.is_by_row(query.tree):
-        pieces = iter([end_to_end(pieces)])
     masks = []
-    for piece in pieces:
+    for piece in lengthened(pieces) if query.is_by_row(query.tree) else [end_to_end(pieces)]:
         piece.columns = pd.Index(list(query.columns), object)
         masks.append(query.mask(piece))
     rows = np.flatnonzero(np.concatenate(masks))

@@ -186,3 +186,21 @@ def test_a_protocol_that_is_unknown_or_lacks_its_package(monkeypatch):
     monkeypatch.setitem(pytest.importorskip("fsspec.registry").known_implementations, "far", known)
     with pytest.raises(ImportError, match=r"Install absent_package.*sparseloader\[remote\]"):
         sl.load("far://atlas")
+
+
+def test_small_parts_tables_are_fetched_together_and_once(memory, tmp_path, monkeypatch):
+    system, asked = memory
+    for part in range(6):
+        write(tmp_path / str(part), slice(10 * part, 10 * part + 10))
+    system.put(str(tmp_path), "/test/atlas", recursive=True)
+    store, together = sl.load("memory://test/atlas"), threading.Barrier(6, timeout=60)
+    cat_file = MemoryFileSystem.cat_file
+
+    def with_the_others(self, path, start=None, end=None):
+        if path.endswith("obs.parquet"):
+            together.wait()
+        return cat_file(self, path, start, end)
+
+    monkeypatch.setattr(MemoryFileSystem, "cat_file", with_the_others)
+    assert store.obs["n"].tolist() == [*range(60)]
+    assert [name for name, *_ in asked].count("obs.parquet") == 6

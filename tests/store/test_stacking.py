@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from pandas.testing import assert_frame_equal, assert_series_equal
 
+import sparseloader as sl
 from sparseloader.store import pieces
 from sparseloader.store.annotations import Table
 from sparseloader.store.stacking import concat_obs
@@ -73,6 +74,17 @@ def test_pieces_have_the_types_that_whole_columns_give(first):
     assert whole["absent"].notna().sum() == frames[0]["absent"].notna().sum()
     assert_frame_equal(table.take(rows).frame, whole.take(rows))
     assert_frame_equal(table.take(rows[:0]).frame, whole.take(rows[:0]))
+
+
+def test_types_that_a_folder_states_give_the_same_union(tmp_path):
+    kinds = {name: values for name, values in COLUMNS.items() if values is not None}
+    kinds["unused labels"] = pd.Categorical([None] * N, list("ab"))
+    stated = ["labels", "unused labels", "integers"]
+    pairs = {f"{one} + {other}": (one, other) for one in stated for other in kinds}
+    frames = [pd.DataFrame({n: kinds[p[side]] for n, p in pairs.items()}) for side in (0, 1)]
+    for part, frame in zip("pq", frames, strict=True):
+        sl.convert(np.eye(N), tmp_path / part, obs=frame)
+    assert_frame_equal(sl.load(tmp_path, mmap=True).obs, stacked(*frames).frame)
 
 
 def test_labels_are_united_by_name_and_integers_stay_integers():
