@@ -53,18 +53,20 @@ def verify(
         folders, manifests = {"": Folder.open(readable)}, "manifest"
         folders[""].verify()
     elif reader is formats.CORPUS:
-        folders, damaged = open_parts(readable), []
+        failed: dict[str, FormatError] = {}  # one run names all that must be copied again
+        folders = open_parts(readable, failed)
         manifests = f"manifests of its {len(folders):,} parts"
         for name, folder in folders.items():
             try:
                 folder.verify()
-            except FormatError as error:  # one run names all that must be copied again
-                print(f"error: {printable(str(error))}", file=sys.stderr)
-                damaged.append((name, error))
-        if damaged:
+            except FormatError as error:
+                failed[name] = error
+        if names := sorted(failed):
+            for name in names:
+                print(f"error: {printable(str(failed[name]))}", file=sys.stderr)
             raise FormatError(
-                f"{len(damaged):,} of its {len(folders):,} parts failed: "
-                f"{listing((name for name, _ in damaged), 50)}. The first: {damaged[0][1]}",
+                f"{len(names):,} of its {len({*folders, *names}):,} parts failed: "
+                f"{listing(names, 50)}. The first: {failed[names[0]]}",
                 source=place,
             )
     else:

@@ -85,7 +85,9 @@ def write_store(
     progress: Progress,
 ) -> Path:
     paths = paths_of(source)
-    _refuse_place_in_corpus(out, paths)
+    items = source if isinstance(source, list | tuple) else [source]
+    stores = [item for item in items if isinstance(item, CSRStore)]
+    _refuse_place_in_corpus(out, [*paths, *filter(None, (s._obs.corpus for s in stores))])
     with staged(out, overwrite, [*paths, *_inputs_in_use(source, options, out)]) as (
         folder,
         scratch,
@@ -96,9 +98,8 @@ def write_store(
                 f"{out.suffix} file. Call it {out.with_suffix('.store').name!r}, or for another "
                 "format go through load(...).to_anndata(), as in .to_anndata().write_h5ad(path)."
             )
-        for item in source if isinstance(source, list | tuple) else [source]:
-            if isinstance(item, CSRStore):
-                _read_tables_at_risk(item, out)
+        for store in stores:
+            _read_tables_at_risk(store, out)
         inputs = open_inputs(source, options, scratch)
         is_packed = inputs.is_packed if packed is None else bool(packed)
         write_folder(inputs.as_source(), folder, is_packed, progress)
@@ -108,15 +109,18 @@ def write_store(
 def _refuse_place_in_corpus(out: Path, inputs: list[Path]) -> None:
     around = set(out.resolve().parents)
     for path in inputs:
-        if (
-            path.resolve() in around
-            and path.is_dir()
-            and formats.identify(path)[0] is formats.CORPUS
-        ):
+        if path.resolve() in around and _is_corpus(path):
             raise OccupiedError(
                 f"{out} is inside the input {path}, a corpus, whose rows it would hold a second "
                 "time. Choose a path outside it."
             )
+
+
+def _is_corpus(path: Path) -> bool:
+    try:
+        return path.is_dir() and formats.identify(path)[0] is formats.CORPUS
+    except FormatError:  # such as a corpus that was emptied after it was loaded
+        return False
 
 
 def _read_tables_at_risk(store: CSRStore, out: Path) -> None:

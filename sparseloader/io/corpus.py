@@ -39,8 +39,9 @@ def holds_parts(folder: Location, subfolders: Iterable[str]) -> bool:
     )
 
 
-def open_parts(corpus: Location) -> dict[str, Folder]:
-    """The parts of a corpus, in order of name."""
+def open_parts(corpus: Location, failed: dict[str, FormatError] | None = None) -> dict[str, Folder]:
+    """The parts of a corpus, in order of name. One that can't be opened is an error, unless there
+    is `failed` to put it in."""
     members = entries(corpus)
     places, unfinished, hidden = {}, set(), []
     for name in (name for name, is_folder in members.items() if is_folder and name not in _LITTER):
@@ -60,11 +61,21 @@ def open_parts(corpus: Location) -> dict[str, Folder]:
     if isinstance(corpus, Path):
         _check_links(corpus, members)
     names = sorted(places)
+
+    def opened(name: str) -> Folder | None:
+        try:
+            return _opened(corpus, places[name])
+        except FormatError as error:
+            if failed is None:
+                raise
+            failed[name] = error
+            return None
+
     if isinstance(corpus, Path):
-        folders = [_opened(corpus, places[name]) for name in names]
+        folders = list(map(opened, names))
     else:
         with ThreadPoolExecutor(_AT_ONCE) as pool:
-            folders = list(pool.map(lambda name: _opened(corpus, places[name]), names))
+            folders = list(pool.map(opened, names))
 
     _warn_of_unfinished(corpus, unfinished, names)
     if hidden:
@@ -73,7 +84,7 @@ def open_parts(corpus: Location) -> dict[str, Folder]:
             "Rename it to make it a part, or move it to another folder."
         )
     _warn_of_files(corpus, [name for name, is_folder in members.items() if not is_folder], names)
-    return dict(zip(names, folders, strict=True))
+    return {name: folder for name, folder in zip(names, folders, strict=True) if folder}
 
 
 def warn_of_other_stores(folder: Path, matrix: str, sides: Container[int]) -> None:

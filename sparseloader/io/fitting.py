@@ -51,6 +51,8 @@ def tiers(
     `choice` has the arguments that pick the matrix out of its file.
     """
     path = ", ".join(["path", *(f"{name}={value!r}" for name, value in (choice or {}).items())])
+    # `convert` makes every other choice, and a corpus needs none of that.
+    folder = f"folder, join={choice['join']!r}" if choice and "join" in choice else "folder"
     n_gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     on_gpu = free_bytes(gpu or resolve_device("cuda")) if n_gpus else None
     on_host = free_bytes(torch.device("cpu"))
@@ -62,12 +64,12 @@ def tiers(
 
     found = [tier("gpu", False, path, plain, on_gpu), tier("gpu", True, path, packed, on_gpu)]
     if n_gpus > 1:  # taken to be alike, since asking each would start a context on it
-        found.append(tier("gpus", True, "folder, shard=True", -(-packed // n_gpus), on_gpu))
+        found.append(tier("gpus", True, f"{folder}, shard=True", -(-packed // n_gpus), on_gpu))
     return [
         *found,
         tier("host", False, f"{path}, device='cpu'", plain, on_host),
         tier("host", True, f"{path}, device='cpu'", packed, on_host),
-        Tier("disk", False, "load(folder, mmap=True)", 0, None, True),
+        Tier("disk", False, f"load({folder}, mmap=True)", 0, None, True),
     ]
 
 

@@ -241,6 +241,7 @@ def _corpus(path: Location, options: Options) -> Inputs:
     paths = [str(path / name) for name in folders]
     sources = store_folder.as_sources([*folders.values()], paths, options.request().obsm)
     obs = concat_obs([source.obs for source in sources], list(folders))
+    obs.corpus = path.resolve() if isinstance(path, Path) else None
     return Inputs(
         _whole(str(path), sources, obs, options),
         list(map(Input, sources, folders.values())),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections import UserDict
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ class Table:
 
     #: Whether `concat_obs` made its column "part".
     names_parts = False
+    #: The folder of the corpus that its rows were loaded from.
+    corpus: Path | None = None
 
     def __init__(self, kind: str, source: pd.DataFrame | PieceReader) -> None:
         self.kind, self._source = kind, source
@@ -49,6 +52,7 @@ class Table:
     def replaced_by(self, given: Any, length: int) -> Table:
         """`Table.of`, with a warning if what is given has this table's names in another order."""
         new = Table.of(self.kind, given, length)
+        new.corpus = self.corpus
         parts = given.items() if isinstance(given, Mapping) else [(None, given)]
         if not isinstance(self._source, pd.DataFrame) or self.length == len(self._source):
             for name, part in parts:
@@ -138,7 +142,7 @@ class Table:
             taken = Table(self.kind, Taken(source.whole, source.rows[rows]))
         else:
             taken = Table(self.kind, Taken(source, rows))
-        taken.names_parts = self.names_parts
+        taken.names_parts, taken.corpus = self.names_parts, self.corpus
         return taken
 
     def shard(self, rows: np.ndarray) -> Table:

@@ -193,7 +193,8 @@ def test_a_corpus_is_saved_without_keeping_its_obs(corpus, tmp_path):
 
 
 def test_a_corpus_in_memory_keeps_its_obs_when_a_part_is_replaced(corpus):
-    store = sl.load(corpus, device="cpu").take([1, 12])
+    store = sl.concat({p.name: sl.load(p, device="cpu") for p in sorted(corpus.iterdir())})
+    store = store.take([1, 12])
     store.save(corpus / "a", overwrite=True)
     assert store.obs["part"].tolist() == ["a", "b"]
 

@@ -13,10 +13,12 @@ import pytest
 import scipy.io
 
 import sparseloader as sl
+from sparseloader.cli.info import verify
 from sparseloader.folder import rows
 from sparseloader.folder.files import StoredFile
 from sparseloader.folder.replacing import staged
 from sparseloader.io import placing
+from sparseloader.io.describing import describe
 from sparseloader.store.shard import Shard
 
 pytest.importorskip("anndata")
@@ -378,3 +380,34 @@ def test_folders_of_the_first_release_make_a_corpus():
     np.testing.assert_array_equal(sl.load(released, device="cpu", mmap=True)[:], expected)
     shard = sl.load(released, device="cpu", shard=(1, 2))
     np.testing.assert_array_equal(shard[:], expected[shard.row_ids])
+
+
+def test_a_loaded_corpus_is_not_saved_into_itself(tmp_path):
+    atlas = write_corpus(tmp_path / "atlas", {"a": study(4, "xy"), "b": study(3, "xy", 1)})
+    in_memory, on_disk = sl.load(atlas), sl.load(atlas, mmap=True, where="part == 'a'")
+    in_memory.obs = in_memory.obs.assign(seen=True)
+    for store in (in_memory, in_memory.take([0, 1]).log1p(), on_disk):
+        for name in ("all", "b"):
+            with pytest.raises(FileExistsError, match="second time"):
+                store.save(atlas / name, overwrite=True)
+    assert sorted(path.name for path in atlas.iterdir()) == ["a", "b"]
+    in_memory.save(tmp_path / "all")
+    assert len(sl.load(tmp_path / "all")) == len(sl.load(atlas)) == 7
+    for name in "ab":
+        shutil.rmtree(atlas / name)
+    in_memory.save(atlas / "all")
+
+
+def test_every_call_that_info_suggests_joins_the_parts(tmp_path):
+    write_corpus(tmp_path, {"a": study(4, "xy"), "b": study(3, "yz", 1)})
+    (matrix,) = describe(tmp_path)["matrices"]
+    assert all("join='outer'" in tier["how"] for tier in matrix["tiers"])
+
+
+def test_verify_names_every_part_that_fails_to_open_too(tmp_path):
+    write_corpus(tmp_path, {name: study(4, "xy") for name in "abcd"})
+    (tmp_path / "a/data.npy").unlink()
+    (tmp_path / "b/data.npy").write_bytes((tmp_path / "b/data.npy").read_bytes()[:-1] + b"\xff")
+    (tmp_path / "d/manifest.json").unlink()
+    with pytest.raises(sl.FormatError, match="3 of its 4 parts failed: 'a', 'b', 'd'"):
+        verify(str(tmp_path))
