@@ -385,7 +385,7 @@ def test_folders_of_the_first_release_make_a_corpus():
 def test_a_loaded_corpus_is_not_saved_into_itself(tmp_path):
     atlas = write_corpus(tmp_path / "atlas", {"a": study(4, "xy"), "b": study(3, "xy", 1)})
     in_memory, on_disk = sl.load(atlas), sl.load(atlas, mmap=True, where="part == 'a'")
-    in_memory.obs = in_memory.obs.assign(seen=True)
+    in_memory.obs, in_memory.var = in_memory.obs.assign(seen=True), in_memory.var
     for store in (in_memory, in_memory.take([0, 1]).log1p(), on_disk):
         for name in ("all", "b"):
             with pytest.raises(FileExistsError, match="second time"):
