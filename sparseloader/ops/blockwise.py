@@ -169,7 +169,8 @@ def _padded(dense: Tensor, dtype: torch.dtype) -> Tensor:
     width = _padded_width(k, dtype, dense.device)
     # Autograd may hand over a tensor whose sign is only a flag, or zeros that have no memory.
     address = dense.data_ptr()
-    in_memory = dense.is_contiguous() and not dense.is_neg() and address and not address % _LINE
+    exists = address != dense.storage_offset() * dense.itemsize and not dense.is_neg()
+    in_memory = exists and dense.is_contiguous() and address % _LINE == 0
     if width == k and dense.dtype == dtype and in_memory:
         return dense
     padded = empty((count, width), dtype, dense.device)
