@@ -39,8 +39,8 @@ class _SharedArray:
     def tensor(self) -> Tensor:
         if not self.length:
             return torch.empty(0, dtype=self.dtype, device="cpu")
-        place = {"count": self.length, "offset": self.offset}
-        return torch.frombuffer(self.file.buffer, dtype=self.dtype, **place)
+        memory = self.file.buffer
+        return torch.frombuffer(memory, dtype=self.dtype, count=self.length, offset=self.offset)
 
 
 @dataclass(frozen=True, eq=False)
