@@ -186,7 +186,7 @@ def _readable(dense: Tensor, dtype: torch.dtype) -> Tensor:
     """`dense` with its values in memory, in order. Autograd may hand over a tensor whose sign is
     only a flag, or zeros that have no memory at all."""
     dense = dense.to(dtype).resolve_neg().contiguous()
-    if dense.data_ptr():
+    if dense.data_ptr() != dense.storage_offset() * dense.itemsize:
         return dense
     return torch.empty(dense.shape, dtype=dtype, device=dense.device).copy_(dense)
 

@@ -250,10 +250,15 @@ def negated_lazily(layer, given):
     layer(given).backward(torch._neg_view(torch.ones(ROWS, 19)))
 
 
+def after_other_rows(layer, given):
+    torch.cat([torch.ones(2, 19), layer(given)]).sgn().sum().backward()
+
+
 USES = {
     "twice over": twice_over,
     "a sign that is a flag": negated_lazily,
     "zeros without memory": lambda layer, given: layer(given).sgn().sum().backward(),
+    "a slice of such zeros": after_other_rows,
 }
 
 
