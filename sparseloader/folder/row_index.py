@@ -64,11 +64,11 @@ def _read_offsets(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Where the rows start in their files, and their offsets once they are put end to end."""
     if chosen is None:
-        offsets = np.empty(file.shape, _offset_type(end))
+        offsets: np.ndarray = np.empty(file.shape, _offset_type(end))
         for first, piece in _rising(file, end):
             offsets[first : first + len(piece)] = piece
         return offsets[:-1], offsets
-    starts = np.empty(len(chosen.sorted), _offset_type(end))
+    starts: np.ndarray = np.empty(len(chosen.sorted), _offset_type(end))
     sizes = np.empty_like(starts)
     for first, piece in _rising(file, end):
         places, own = chosen.among(first, len(piece) - 1)

@@ -235,10 +235,10 @@ class OnDisk(Layout):
         self, arrays: list[Tensor], indptr: np.ndarray, spans: np.ndarray
     ) -> Plain | Packed:
         device, on_host = arrays[0].device, (torch.from_numpy(indptr), torch.from_numpy(spans))
-        if self.index().columns is None:
+        if (order := self.index().columns) is None:
             csr = Csr(on_host[0].to(device), arrays[0], arrays[1], self.n_columns)
             return Plain(csr, None if device.type == "cpu" else indptr)
-        starts, word_starts, columns = (a.to(device) for a in (*on_host, self.index().columns))
+        starts, word_starts, columns = (a.to(device) for a in (*on_host, order))
         rows = PackedRows(starts, word_starts, arrays[0], columns, self.n_columns, self.value_type)
         return Packed(rows, on_host)
 
