@@ -61,6 +61,25 @@ def test_a_long_wait_puts_the_team_aside_for_a_while(monkeypatch):
     assert used == ["team", "team", "helpers", "helpers", "team"]
 
 
+def test_a_team_that_has_worked_well_is_excused_a_rare_wait(monkeypatch):
+    pool, now, waits = threads.Threads(compiler._compile), [0.0], [0.0] * 9 + [4e-3] + [8e-3] * 9
+    if pool._team is None:
+        pytest.skip("this torch has no OpenMP")
+
+    def run_on_team(*_):
+        now[0] += 5e-3 + waits[0]
+        return waits.pop(0)
+
+    monkeypatch.setattr(threads.time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(threads._Board, "run_on_team", run_on_team)
+    for _ in range(10):
+        pool.run(0, 0, 2)
+    assert pool._team_paused_until == 0
+    for _ in range(2):
+        pool.run(0, 0, 2)
+    assert pool._team_paused_until > now[0]
+
+
 def test_the_wait_for_the_team_is_measured():
     pool, caller = threads.Threads(compiler._compile), threading.get_ident()
     if pool._team is None:

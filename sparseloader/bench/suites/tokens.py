@@ -157,7 +157,7 @@ def _check(job: Job, model: Model, batch: dict[str, Any], theirs: TokenBatch) ->
         same = same and bool((made.mean() - right.mean()).abs() <= error + 8 / n_tokens)
     table = _ids(job)
     for row, ids in zip(batch["index"].tolist()[:_CHECKED_ROWS], ours.ids.numpy(), strict=False):
-        same = same and np.isin(ids[ids >= _FIRST_ID], table[job.matrix[row].indices]).all()
+        same &= bool(np.isin(ids[ids >= _FIRST_ID], table[job.matrix[row].indices]).all())
     if model.tokens.select == "top":
         tolerance = max(1e-6, torch.finfo(job.dtype).eps)
         same = same and torch.allclose(ours.values.float(), theirs.values, tolerance, 0)

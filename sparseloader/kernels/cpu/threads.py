@@ -46,6 +46,9 @@ _PARALLEL_BYTES = 1 << 17
 #: Seconds in which a sleeping thread should wake, and the longest that the team is put aside.
 _FAIR_WAIT, _LONGEST_PAUSE = 500e-6, 20.0
 _PAUSE_FOR_A_WAIT = 500
+#: Helpers must share cores with the team's threads, which spin after each of torch's operations.
+#: So this share of the team's working time excuses later waits, up to so many seconds.
+_CREDIT_SHARE, _MOST_CREDIT = 0.25, 0.03
 _MAX_HELPERS = 1023
 #: How often an idle helper yields before it sleeps. That spans the Python between two batches.
 _YIELDS = 200
@@ -95,7 +98,7 @@ class Threads:
         self._idle_boards: list[_Board] = []
         # A fork keeps OpenMP's record of its threads but not the threads, and the next job hangs.
         self._team = None if _is_a_fork() else openmp_team()
-        self._team_paused_until = self._pause = 0.0
+        self._team_paused_until = self._pause = self._credit = 0.0
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._after_fork)
 
@@ -109,16 +112,25 @@ class Threads:
         except IndexError:
             board = _Board(self._compile, self._team)
         try:
-            if self._team is None or time.monotonic() < self._team_paused_until:
+            start = time.monotonic()
+            if self._team is None or start < self._team_paused_until:
                 board.run_with_helpers(function, argument, n_threads)
-            elif (waited := board.run_on_team(function, argument, n_threads)) > _FAIR_WAIT:
-                now, pause = time.monotonic(), _PAUSE_FOR_A_WAIT * (waited - _FAIR_WAIT)
-                if now < self._team_paused_until + self._pause:  # it is still as bad
-                    pause = max(pause, 2 * self._pause)
-                self._pause = min(pause, _LONGEST_PAUSE)
-                self._team_paused_until = now + self._pause
+            else:
+                self._judge_team(start, board.run_on_team(function, argument, n_threads))
         finally:
             self._idle_boards.append(board)
+
+    def _judge_team(self, start: float, waited: float) -> None:
+        now = time.monotonic()
+        earned = _CREDIT_SHARE * max(0, now - start - waited)
+        credit = min(self._credit + earned, _MOST_CREDIT) - max(0, waited - _FAIR_WAIT)
+        self._credit = max(0, credit)
+        if credit < 0:
+            pause = _PAUSE_FOR_A_WAIT * -credit
+            if now < self._team_paused_until + self._pause:  # it is still as bad
+                pause = max(pause, 2 * self._pause)
+            self._pause = min(pause, _LONGEST_PAUSE)
+            self._team_paused_until = now + self._pause
 
 
 def _is_a_fork() -> bool:
