@@ -157,9 +157,9 @@ def _stand_in_names(sources: Sequence[Source]) -> list[pd.Index] | None:
     if any(offers) and _all_equal(texts):
         source, offer = next(pair for pair in zip(sources, offers, strict=True) if pair[1])
         warn(
-            f"the files' columns are joined by position, since var[{offer[0].name!r}] of "
-            f"{source.name} names them, and not every file has such names. Check that their order "
-            "is the same."
+            f"columns are joined by position, since var[{offer[0].name!r}] of "
+            f"{source.name} names them, and not all the others have such names. Check that their "
+            "order is the same."
         )
     return texts
 
@@ -187,7 +187,7 @@ def _corrected_names(sources: Sequence[Source]) -> list[pd.Index] | None:
                 warn(
                     f"{source.name}: its columns are matched with those of {sources[0].name} by "
                     f"var.index, and var[{label!r}] pairs {len(moved):,} of them otherwise, such "
-                    f"as {index[moved[0]]!r}. If that is right, make it the index of each file."
+                    f"as {index[moved[0]]!r}. If that is right, make it the index of each."
                 )
                 return indexes
     return indexes
@@ -263,7 +263,7 @@ def _common_names(sources: Sequence[Source], join: str | None) -> pd.Index:
             continue
         cause = _doubt(theirs, names if join == "outer" else own)
         if join is None:
-            inner = f"{argument('join', 'inner')} to keep the columns that all files have, or "
+            inner = f"{argument('join', 'inner')} to keep the columns that they all have, or "
             repeats = "" if own.is_unique and theirs.is_unique else "Make repeated names unique. "
             raise FormatError(
                 f"its columns differ from those of {first.name}. It lacks "
@@ -276,10 +276,10 @@ def _common_names(sources: Sequence[Source], join: str | None) -> pd.Index:
         names = names[shared] if join == "inner" else names.append(new) if len(new) else names
     if not len(names):
         raise FormatError(
-            f"no column name is in all of the files. {doubt or ''}", source=first.name
+            f"no column name is in all that are joined. {doubt or ''}", source=first.name
         )
     if doubt:
-        fate = "left out" if join == "inner" else "kept apart, with zeros for the other files"
+        fate = "left out" if join == "inner" else "kept apart, with zeros where they are absent"
         warn(f"{doubt}Columns that don't match are {fate}. If that is wrong, rename them first.")
     return names
 

@@ -62,7 +62,7 @@ def concat(
     matrix = join_matrices({str(name): store._matrix for name, store in parts.items()}, maps)
     obs = concat_obs([store._obs for store in parts.values()], list(parts))
     is_cut = matrix.is_view or any(store._chain.changes_values for store in parts.values())
-    return CSRStore(matrix, obs, var.copy(), stacked_obsm(sources, False), Chain(is_cut=is_cut))
+    return CSRStore(matrix, obs, var.copy(), stacked_obsm(sources, None), Chain(is_cut=is_cut))
 
 
 def _named(stores: Sequence[CSRStore] | Mapping[str, CSRStore]) -> dict[str, CSRStore]:

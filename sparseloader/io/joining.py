@@ -91,8 +91,11 @@ def _repeats(pair: pd.DataFrame) -> bool:
     return bool(given.iloc[:, 0].tolist() == given.iloc[:, 1].tolist())
 
 
-def stacked_obsm(sources: Sequence[Source], is_chosen: bool) -> dict[str, Any]:
-    """The arrays that all sources have. One that was asked for by name is never left out."""
+def stacked_obsm(sources: Sequence[Source], is_chosen: bool | None) -> dict[str, Any]:
+    """The arrays that all sources have. One that was asked for by name is never left out.
+
+    `is_chosen` is None where the caller has no argument to ask with.
+    """
     stacked = {}
     for name in dict.fromkeys(chain.from_iterable(source.obsm for source in sources)):
         try:
@@ -100,7 +103,8 @@ def stacked_obsm(sources: Sequence[Source], is_chosen: bool) -> dict[str, Any]:
         except FormatError as error:
             if is_chosen:
                 raise
-            warn(f"{error}, so it is left out. {argument('obsm')} names the arrays to keep.")
+            remedy = "" if is_chosen is None else f" {argument('obsm')} names the arrays to keep."
+            warn(f"{error}, so it is left out.{remedy}")
             continue
         stacked[name] = join_arrays(arrays)
         check_exact(name, arrays, stacked[name].dtype)
@@ -126,7 +130,7 @@ def _matched_arrays(sources: Sequence[Source], name: str) -> list[np.ndarray]:
             if (order := reordering(labels, own)) is None:
                 warn(
                     f"{source.name}: obsm[{name!r}] is joined by position, though its columns are "
-                    f"{listing(own, 4)} and another file's are {listing(labels, 4)}"
+                    f"{listing(own, 4)} and another's are {listing(labels, 4)}"
                 )
             else:
                 array = array[:, order]

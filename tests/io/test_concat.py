@@ -277,3 +277,14 @@ def test_bad_arguments(arguments, error, message):
         sl.concat(*arguments(store_of(study(0))))
     with pytest.raises(ValueError, match="join must be"):
         sl.concat([store_of(study(0))], join="left")
+
+
+def test_messages_speak_of_no_files_and_no_argument_of_load():
+    one = sl.load(np.ones((2, 1)), var=pd.DataFrame(index=["A"]), obsm={"xy": np.ones((2, 2))})
+    with pytest.warns(UserWarning, match=r"obsm\['xy'\].*so it is left out\.$"):
+        sl.concat([one, sl.load(np.ones((2, 1)), var=one.var)])
+    other = sl.load(np.ones((2, 1)), var=pd.DataFrame(index=["B"]))
+    for join in (None, "inner"):
+        with pytest.raises(sl.FormatError) as caught:
+            sl.concat([one, other], join=join)
+        assert "file" not in str(caught.value)
