@@ -270,6 +270,20 @@ def test_a_bad_sampler_is_named(function, options, error, message):
         list(sl.SparseLoader(screen(), sampler=Returning(function), **options))
 
 
+@pytest.mark.parametrize("container", [np.ma.asarray, list])
+def test_masked_places_are_no_rows(container):
+    table = np.ma.masked_greater(np.arange(20, dtype=np.uint8).reshape(10, 2), 14)
+    sampler = Returning(lambda units, epoch: container(table[units]))
+    (batch,) = sl.SparseLoader(screen(), 10, sampler=sampler)
+    assert batch["index"].flatten().tolist() == [*range(15), *[-1] * 5]
+    assert batch["mask"].tolist() == (~table.mask).tolist()
+
+
+def test_units_need_a_store_with_rows():
+    with pytest.raises(ValueError, match=r"10 unit.*the store has no rows"):
+        sl.SparseLoader(screen().take([]), sampler=Returning(lambda u, e: np.full_like(u, -1)))
+
+
 @pytest.mark.parametrize("sampler", [[1, 2], torch.utils.data.RandomSampler(range(3)), Grids])
 def test_what_is_no_sampler(sampler):
     with pytest.raises(TypeError, match=r"rows\(units, epoch\)"):

@@ -71,6 +71,8 @@ class UserUnits:
             )
         self._sampler, self._n_rows, self.length = sampler, n_rows, len(sampler)
         self._name = f"{type(sampler).__name__}.rows()"
+        if self.length and not n_rows:
+            raise ValueError(f"the sampler has {self.length:,} unit(s), and the store has no rows")
         self._is_allowed = None
         if rows is not None:
             self._is_allowed = np.zeros(n_rows + 1, bool)
@@ -105,7 +107,7 @@ class UserUnits:
     def _ask(self, units: np.ndarray, epoch: int) -> np.ndarray:
         given = self._sampler.rows(units.copy(), epoch)
         try:
-            rows = np.asarray(given.cpu() if isinstance(given, Tensor) else given)
+            rows = np.ma.asarray(given.cpu() if isinstance(given, Tensor) else given)
         except ValueError as error:
             raise ValueError(
                 f"{self._name} returned units of different shapes. Fill short ones with -1."
@@ -119,7 +121,7 @@ class UserUnits:
                 f"{self._name} was asked for {len(units):,} unit(s), and returned shape "
                 f"{rows.shape}. Its first axis must have one entry for each."
             )
-        return rows
+        return rows.astype(np.int64).filled(-1) if np.ma.is_masked(rows) else np.asarray(rows)
 
     def _first(self, rows: np.ndarray, is_bad: np.ndarray, units: np.ndarray, epoch: int) -> str:
         at = tuple(np.argwhere(is_bad)[0])
