@@ -74,6 +74,14 @@ def test_other_spellings():
     assert_holds(store.map(np.sqrt), dense(X).sqrt())
 
 
+def test_numpy_functions_that_are_no_ufuncs():
+    x = np.array([[0, np.nan, -2.5], [np.inf, 0, 1.5]], np.float32)
+    store = sl.load(x, device="cpu")
+    np.testing.assert_array_equal(np.nan_to_num(store)[:], np.nan_to_num(x))
+    assert np.nan_to_num(store, nan=7, posinf=9)[:].tolist() == [[0, 7, -2.5], [9, 0, 1.5]]
+    np.testing.assert_array_equal(np.fix(store)[:], np.trunc(x))
+
+
 @pytest.mark.parametrize("tier", TIERS)
 def test_every_tier(tier, device, tmp_path):
     store = on_tier(tier, X, device, tmp_path)

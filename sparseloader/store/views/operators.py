@@ -39,8 +39,13 @@ _METHODS: dict[str, tuple[str, str | None]] = {
     "positive": ("__pos__", None),
 }
 _OF_ONE = ("log1p", "neg", "negative", "positive")
-# The arguments that numpy names otherwise than torch, or that torch takes only by name.
-_NUMPY_ARGUMENTS = {"clip": ("min", "max"), "round": ("decimals",), "around": ("decimals",)}
+# numpy's functions that are no ufuncs, and torch's names for the arguments that follow the array.
+_NUMPY_ARGUMENTS = {
+    "clip": ("min", "max"),
+    **dict.fromkeys(["round", "around"], ("decimals",)),
+    **dict.fromkeys(["fix", "nan_to_num"], ()),
+}
+_NUMPY_KEYWORDS = {"min", "max", "decimals", "nan", "posinf", "neginf", "out"}
 # What users of scipy, numpy and torch reach for.
 _ARRAY_METHODS = frozenset(
     {"toarray", "todense", "to_dense", "tocsr", "numpy", "astype", "float", "T", "t", "transpose"}
@@ -270,7 +275,7 @@ def _dispatch(label: str, name: str, args: Any, kwargs: Any) -> Any:
     if not args and "input" in kwargs:
         args, kwargs = [kwargs["input"]], {k: v for k, v in kwargs.items() if k != "input"}
     if (name := SYNONYMS.get(name, name)) in FUNCTIONS and args and isinstance(args[0], Operators):
-        if label.startswith("torch") or kwargs.keys() <= {"min", "max", "decimals", "out"}:
+        if label.startswith("torch") or kwargs.keys() <= _NUMPY_KEYWORDS:
             return args[0]._function(name, *args[1:], **kwargs)
         raise _unsupported(f"{label} on a store, with these arguments,")
     first, second = _METHODS.get(name, (None, None))
