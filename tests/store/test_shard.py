@@ -160,6 +160,7 @@ def test_sums_travel_on_a_device_that_the_group_has(folders, monkeypatch, group,
 
 JOB = """
 import sys, numpy as np, torch.distributed as dist, sparseloader as sl
+from importlib.util import find_spec
 from tests.torchrun import report
 
 def fitted(store):
@@ -167,12 +168,19 @@ def fitted(store):
     logged = store.normalize_total().log1p()
     stats, pca = sl.ops.column_stats(logged), sl.ops.pca(logged.scale(), 3)
     some = np.flatnonzero(ids == 2).tolist() + np.flatnonzero(ids == 9).tolist()  # a rank has none
+    # Each rank may keep its own share of these in another type.
+    mixed = (store.sqrt() + store.binarize(threshold=1) * store).tfidf(sublinear_tf=True, norm="l1")
+    recipe = sl.ops.Recipe(logged.sqrt().normalize("max").scale())
     results = [
+        sl.ops.column_stats(mixed.scale(fit_rows=some)).sum,
+        sl.ops.column_stats(recipe.apply_to(store)).var,
         stats.mean, stats.var, stats.nnz, pca.explained_variance, pca.components.abs(),
         sl.ops.aggregate(store, "donor", "mean"), sl.ops.highly_variable(logged, 10),
         sl.ops.highly_variable(logged.take(ids < 202), 10, batch_key="donor"),
         sl.ops.column_stats(store.tfidf()).sum, sl.ops.column_stats(store.scale(fit_rows=some)).sum,
     ]
+    for key in (None, "donor") if find_spec("skmisc") else ():
+        results.append(sl.ops.highly_variable(store, 10, "seurat_v3", batch_key=key, span=1))
     return [result.tolist() for result in results]
 
 dist.init_process_group("gloo")
