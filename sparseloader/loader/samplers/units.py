@@ -121,7 +121,9 @@ class UserUnits:
                 f"{self._name} was asked for {len(units):,} unit(s), and returned shape "
                 f"{rows.shape}. Its first axis must have one entry for each."
             )
-        return rows.astype(np.int64).filled(-1) if np.ma.is_masked(rows) else np.asarray(rows)
+        return (
+            np.ma.filled(rows.astype(np.int64), -1) if np.ma.is_masked(rows) else np.asarray(rows)
+        )
 
     def _first(self, rows: np.ndarray, is_bad: np.ndarray, units: np.ndarray, epoch: int) -> str:
         at = tuple(np.argwhere(is_bad)[0])
