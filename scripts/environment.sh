@@ -17,7 +17,6 @@ find_python() {
     return 1
 }
 
-# Most modules are never imported, so pip needn't compile them.
 pip_install() {
     "$venv/bin/python" -m pip install --quiet --no-compile --disable-pip-version-check "$@"
 }
@@ -54,5 +53,7 @@ set_up() {
     extras=$(echo $extras | tr ' ' ,)
     grep -v '^torch==' "$root/constraints.txt" >"$venv/constraints.txt"
     pip_install --constraint "$venv/constraints.txt" --editable "$root${extras:+[$extras]}"
+    # On all cores, where pip would use one. Some packages ship files that are meant not to compile.
+    "$venv/bin/python" -m compileall -qq -j 0 "$venv/lib" 2>/dev/null || true
     touch "$stamp"
 }

@@ -26,7 +26,7 @@ for line in wanted:
     else:
         print(line.replace(">=", "=="))
 PY
-pip_install --no-compile --constraint "$venv/oldest.txt" --editable ".[test-base]"
+pip_install --constraint "$venv/oldest.txt" --editable ".[test-base]"
 "$venv/bin/python" -m pip list --format=freeze --disable-pip-version-check |
     grep -i -e '^torch==' -f <(sed -n 's/==.*/==/; s/^[a-z]/^&/p' "$venv/oldest.txt")
 

@@ -5,23 +5,28 @@ from __future__ import annotations
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
 
 from .. import kernels
 from ..bench.synthetic import synthetic_counts
+from ..io.concat import concat
 from ..io.load import load
 from ..kernels import portable
 from ..kernels.csr import Csr, accumulator_type, offsets_of, signed
 from ..kernels.cuda.availability import cupy_builds, installation_fix
 from ..kernels.thinning import CERTAIN, Thinning
+from ..kernels.tokens import SELECTIONS, WEIGHTED, TokenRules
 from ..store.devices import format_bytes
 from ..store.layouts.packing import pack
 from ..store.layouts.parts import trimmed
+from ..store.layouts.plain import Plain
 from ..store.matrix import Matrix
+from ..store.store import CSRStore
 
 # Odd, and wider than two of the CUDA gather's tiles.
 _SHAPE, _NNZ_PER_ROW = (400, 9001), 400
@@ -90,6 +95,9 @@ def examine(device: torch.device) -> Iterator[Finding]:
         "take": lambda: _check_take(raw()._matrix, device),
         "unpack": lambda: _check_unpack(raw()._matrix, device),
         "thin": lambda: _check_thin(device),
+        "tokens": lambda: _check_tokens(raw()._matrix, device),
+        "parts": lambda: _check_parts(raw(), device),
+        "linear": lambda: _check_linear(raw()._matrix, device),
     }
     for name, check in checks.items():
         try:
@@ -150,13 +158,54 @@ def _check_unpack(matrix: Matrix, device: torch.device) -> None:
 def _check_thin(device: torch.device) -> None:
     """Counts of every size must get the very same draws."""
     counts = np.geomspace(1, 2**32 - 1, 1 << 14).round().reshape(-1, 64).T
-    matrix, drawn = load(counts, device=_CPU)._matrix, []
+    drawn = []
     for backend, place in ((portable, _CPU), (kernels.backend_for(device), device)):
-        csr = _csr(Matrix(matrix.layout.take(np.arange(len(counts)))).to(place))
+        csr = _csr(load(counts, device=place)._matrix)  # anew, since the draw is made in place
         how = Thinning(0, torch.arange(csr.n_rows, device=place), 0, CERTAIN, None, False)
         kept = trimmed(backend.thin(csr, None, how, csr)).csr
         drawn.append([signed(array).cpu() for array in (kept.indptr, kept.indices, kept.data)])
     torch.testing.assert_close(drawn[1], drawn[0], rtol=0, atol=0)
+
+
+def _check_tokens(matrix: Matrix, device: torch.device) -> None:
+    """Every selection must make the very same draws."""
+    types = (torch.int64, torch.float32, torch.bool, torch.bool)
+    for select in range(len(SELECTIONS)):
+        rules = TokenRules(300, select=select, random_ties=True, bins=51, hide=2**30)
+        real, made = torch.float64 if select == WEIGHTED else torch.float32, []
+        if real.itemsize > accumulator_type(device).itemsize:
+            continue
+        for backend, place in ((portable, _CPU), (kernels.backend_for(device), device)):
+            rows = torch.from_numpy(_ROWS).to(place)
+            out: Any = [rows.new_ones(len(rows), rules.length, dtype=kind) for kind in types]
+            run = backend.tokens(_csr(matrix.to(place)), matrix.form, torch.float32, real)
+            run(rules, 0, rows, rows, out)
+            made.append([array.cpu() for array in out])
+        torch.testing.assert_close(made[1], made[0], rtol=0, atol=0)
+
+
+def _check_parts(store: CSRStore, device: torch.device) -> None:
+    """The store twice, end to end, with its columns backwards."""
+    backwards, rows = np.arange(store.shape[1])[::-1], _ROWS + len(store)
+    view = concat([store.to(device)] * 2).select_columns(backwards, copy=False)
+    expected = store.to_scipy()[_ROWS][:, backwards].toarray()
+    np.testing.assert_array_equal(view[rows].cpu(), expected)
+    np.testing.assert_array_equal(view.take(rows).to_scipy().toarray(), expected)
+
+
+def _check_linear(matrix: Matrix, device: torch.device) -> None:
+    """Small whole numbers, whose sums are exact in any order."""
+    csr, generator = _csr(matrix), torch.Generator().manual_seed(0)
+    csr, made = replace(csr, data=csr.data.float()), []
+    shapes = ((24, csr.n_columns), (csr.n_rows, 24))
+    dense = [torch.randint(-3, 4, shape, generator=generator).float() for shape in shapes]
+    for backend, place in ((portable, _CPU), (kernels.backend_for(device), device)):
+        rows = _csr(Matrix(Plain(csr)).to(place))
+        weight, gradient = (array.to(place) for array in dense)
+        out = torch.full_like(weight, torch.nan)
+        backend.linear_gradient(rows, gradient, out)
+        made.append([backend.linear(rows, weight).cpu(), out.cpu()])
+    torch.testing.assert_close(made[1], made[0], rtol=0, atol=0)
 
 
 def _compare_rows(taken: Csr, whole: Csr) -> None:

@@ -14,6 +14,7 @@ from tests.cuda.emulator import emulate
 
 CHECKS = ["gather", "gather, transformed", "gather, bfloat16", "sparse rows"]
 CHECKS += ["row sums", "column sums", "column sums, wide", "take", "unpack", "thin"]
+CHECKS += ["tokens", "parts", "linear"]
 
 
 def doctor(*arguments):
@@ -36,6 +37,9 @@ def test_a_sound_installation(device):
         ("take", lambda *arguments: arguments[-1].view(torch.uint8).zero_(), ["take"]),
         ("unpack", lambda *_: 1 / 0, ["unpack"]),
         ("thin", lambda matrix, *_: matrix, ["thin"]),
+        ("tokens", lambda *_: lambda *arguments: None, ["tokens"]),
+        ("gather_parts", lambda *_: lambda rows, out: out.zero_(), ["parts"]),
+        ("linear_gradient", lambda *arguments: arguments[-1].zero_(), ["linear"]),
         ("moments", lambda *_: 1 / 0, CHECKS[1:7]),
         ("sparse_rows", lambda *_: lambda *arguments: None, ["sparse rows"]),
     ],

@@ -2,7 +2,6 @@
 
 import tracemalloc
 
-import anndata
 import h5py
 import numpy as np
 import pandas as pd
@@ -18,6 +17,8 @@ from sparseloader.folder.reading import Folder
 from sparseloader.io.describing import describe
 from sparseloader.io.readers import anndata_frames, nodes
 from sparseloader.store import pieces
+
+anndata = pytest.importorskip("anndata")
 
 N = 11
 NUMBERS = np.arange(N)

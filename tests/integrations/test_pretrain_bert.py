@@ -7,11 +7,11 @@ import runpy
 import sys
 from pathlib import Path
 
-import anndata
 import pytest
 
 from sparseloader.bench.synthetic import labelled_counts
 
+anndata = pytest.importorskip("anndata")
 pytest.importorskip("transformers")
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "pretrain_bert.py"

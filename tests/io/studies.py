@@ -1,11 +1,13 @@
 """Small studies with different genes, and what anndata makes of them together."""
 
-import anndata
 import numpy as np
 import pandas as pd
+import pytest
 
 import sparseloader as sl
 from tests.matrices import counts
+
+anndata = pytest.importorskip("anndata")
 
 
 def study(n_rows, genes, seed=0, high=9, symbols=None):

@@ -92,5 +92,5 @@ def test_a_shard_keeps_the_codes_of_the_whole(tmp_path, monkeypatch):
     sl.convert(np.eye(6), tmp_path / "store", obs={"name": names})
     shard = sl.load(tmp_path / "store", shard=(0, 2))
     assert sl.SparseLoader(shard.select_columns([1]), obs="name").categories == {"name": names}
-    monkeypatch.setattr("sparseloader.io.readers.store_folder.process_group", lambda: (0, 2))
+    monkeypatch.setattr("sparseloader.store.shard.process_group", lambda: (0, 2))
     assert sl.SparseLoader(shard, obs="name", world_size=1).categories == {"name": names}

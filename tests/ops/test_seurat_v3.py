@@ -1,16 +1,18 @@
 """The seurat_v3 flavours of `highly_variable`, against scanpy."""
 
 import sys
+import warnings
 
 import numpy as np
 import pytest
 import scipy.sparse as sp
 
 import sparseloader as sl
-from tests.ops.test_scanpy import sc
 from tests.tiers import TIERS, on_tier
 
 pytest.importorskip("skmisc")
+with warnings.catch_warnings(action="ignore"):
+    sc = pytest.importorskip("scanpy")
 
 
 def deep_counts():

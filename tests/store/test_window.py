@@ -46,6 +46,7 @@ def test_sparse_rows_are_empty(store, device):
     assert lengths.tolist() == expected(view).count_nonzero(1).tolist()
 
 
-def test_a_centred_store_batch_refuses_them(store, device):
-    with pytest.raises(ValueError, match="row of zeros"):
-        batches(store.scale(), "store", device)
+def test_a_centred_store_batch_has_zeros_there_too(store, device):
+    view = store.scale()
+    made = [batch[:].cpu() for batch in batches(view, "store", device)]
+    torch.testing.assert_close(torch.cat(made), expected(view))
