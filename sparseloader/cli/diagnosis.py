@@ -99,6 +99,8 @@ def examine(device: torch.device) -> Iterator[Finding]:
         "parts": lambda: _check_parts(raw(), device),
         "linear": lambda: _check_linear(raw()._matrix, device),
     }
+    if device.type not in ("cpu", "cuda"):  # `SparseLinear` takes the dense route there
+        del checks["linear"]
     for name, check in checks.items():
         try:
             check()
