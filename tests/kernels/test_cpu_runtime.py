@@ -39,6 +39,8 @@ def python(code, cwd=Path(sl.__file__).parents[1], **env):
 def test_callers_on_many_threads_get_their_own_rows(monkeypatch, openmp, n_threads):
     if not openmp:
         monkeypatch.setattr(compiler._threads, "_team", None)
+        # A board that is made without the team must not be left for a test that has one.
+        monkeypatch.setattr(compiler._threads, "_idle_boards", [])
     monkeypatch.setattr(torch, "get_num_threads", lambda: n_threads)
     matrix = counts(300, 700)
     store, dense = sl.load(matrix, device="cpu"), matrix.toarray()
