@@ -12,15 +12,7 @@ import torch
 
 from ..errors import listing, warn
 from ..store.devices import require, require_support, require_values
-from ..store.names import (
-    are_names,
-    are_numbers,
-    as_text,
-    check_name_columns,
-    first_moved,
-    is_counter,
-    reordering,
-)
+from ..store.names import check_name_columns, is_counter, pair_names
 from ..store.shard import Shard
 from ..store.store import CSRStore
 from .batches import BatchMatrix
@@ -97,21 +89,7 @@ def _pairing(stores: dict[str, CSRStore], first: str, other: str) -> np.ndarray 
     ours, theirs = (table.index for table in tables)
     if ours.equals(theirs) or (isinstance(theirs, pd.RangeIndex) and is_counter(theirs)):
         return None
-    if are_numbers(ours) or are_numbers(theirs):
-        # They may be row numbers, left by a take() that was meant to pair the rows just so.
-        differing = first_moved(ours, theirs)
-        if is_counter(ours) and differing and reordering(as_text(ours), as_text(theirs)) is None:
-            return None
-    elif are_names(ours) and are_names(theirs):
-        ours, theirs = as_text(ours), as_text(theirs)
-        if ours.equals(theirs):
-            return None
-        if (order := reordering(ours, theirs)) is not None:
-            return order
-        row = int(np.argmax(ours != theirs))
-        differing = ours[row], theirs[row]
-    else:
-        return None
+    order, differing = pair_names(ours, theirs)
     if differing:
         is_shard = stores[first]._matrix.shard is not None
         warn(
@@ -120,7 +98,7 @@ def _pairing(stores: dict[str, CSRStore], first: str, other: str) -> np.ndarray 
             f"{', before you convert them' * is_shard}. If they are paired as you want, say so "
             "with `second.obs = second.obs.reset_index(drop=True)`."
         )
-    return None
+    return order
 
 
 def _require_possible(

@@ -84,6 +84,31 @@ def reordering(wanted: pd.Index, names: pd.Index) -> np.ndarray | None:
     return None if (order < 0).any() else order
 
 
+def pair_names(
+    ours: pd.Index, theirs: pd.Index, either_counts: bool = False
+) -> tuple[np.ndarray | None, tuple[Any, Any] | None]:
+    """Where `theirs` has each of `ours`, or else two differing names that meet by position.
+
+    Numbers that aren't a reordering of a counter pass in silence. Only `ours` may be that counter,
+    unless `either_counts`.
+    """
+    if are_numbers(ours) or are_numbers(theirs):
+        # They may be row numbers, left by a take() that was meant to pair the rows just so.
+        differing = first_moved(ours, theirs)
+        if differing and (is_counter(ours) or (either_counts and is_counter(theirs))):
+            differing = None if reordering(as_text(ours), as_text(theirs)) is None else differing
+        return None, differing
+    if not (are_names(ours) and are_names(theirs)):
+        return None, None
+    ours, theirs = as_text(ours), as_text(theirs)
+    if ours.equals(theirs):
+        return None, None
+    if (order := reordering(ours, theirs)) is not None:
+        return order, None
+    at = int(np.argmax(ours != theirs))
+    return None, (ours[at], theirs[at])
+
+
 def poor_match(wanted: pd.Index, names: pd.Index) -> str | None:
     """Why to doubt that the names in only one of two lists are really absent from the other.
 

@@ -7,15 +7,7 @@ import numpy as np
 from ..errors import warn
 from .annotations import Table
 from .matrix import Matrix
-from .names import (
-    are_names,
-    are_numbers,
-    as_text,
-    check_name_columns,
-    first_moved,
-    is_counter,
-    reordering,
-)
+from .names import are_names, check_name_columns, pair_names
 
 
 def require_alike(first: Matrix, second: Matrix) -> None:
@@ -51,22 +43,7 @@ def pairing(ours: Table, theirs: Table) -> np.ndarray | None:
         check_name_columns(ours.peek(), theirs.peek(), what, kind)
     if one.equals(other):
         return None
-    if are_numbers(one) or are_numbers(other):
-        # They may be row numbers, left by a take() that was meant to pair the rows just so.
-        differing = first_moved(one, other)
-        is_whole = is_counter(one) or is_counter(other)
-        if is_whole and reordering(as_text(one), as_text(other)) is None:
-            return None
-    elif are_names(one) and are_names(other):
-        one, other = as_text(one), as_text(other)
-        if one.equals(other):
-            return None
-        if (order := reordering(one, other)) is not None:
-            return order
-        at = int(np.argmax(one != other))
-        differing = one[at], other[at]
-    else:
-        return None
+    order, differing = pair_names(one, other, either_counts=True)
     if differing:
         remedy = "take()" if kind == "obs" else "select_columns(first.var.index, missing='zero')"
         warn(
@@ -74,4 +51,4 @@ def pairing(ours: Table, theirs: Table) -> np.ndarray | None:
             f"{differing[1]!r}. Match them with {remedy}. If they are paired as you want, say so "
             f"with `second.{kind} = second.{kind}.reset_index(drop=True)`."
         )
-    return None
+    return order

@@ -156,14 +156,6 @@ class Window:
         form, nnz = self.form.take_rows(self.index), int(self.offsets[-1])
         return self.layout.read_through(form, self.index, self.indptr, nnz, scratch)
 
-    def copied(self) -> tuple[Plain, Form]:
-        """`read`, into memory of its own. Without `exact_lengths`, it waits for the device."""
-        csr, form = self.read()
-        if not self.layout.exact_lengths:
-            nnz = int(csr.indptr[-1])
-            return Plain(replace(csr, indices=csr.indices[:nnz], data=csr.data[:nnz])), form
-        return Plain(replace(csr, indptr=csr.indptr.clone()), self.offsets), form
-
     def unpacked(
         self, sizes: list[int], scratch: Allocate | None = None
     ) -> Iterator[tuple[Window, list[int]]]:

@@ -22,8 +22,7 @@ def gather(matrix: Csr, form: Form, dtype: torch.dtype, real: torch.dtype) -> Ga
     fill = form.fill()
     form, real = in_working_type(form, real, matrix.device)
     # Every row is padded to the longest, which keeps all shapes known without asking the device.
-    parts = (matrix.indptr[row : row + PIECE + 1] for row in range(0, matrix.n_rows, PIECE))
-    longest = max((int(part.diff().max()) for part in parts), default=0)
+    longest = longest_row(matrix)
     steps = torch.arange(longest, device=matrix.device)
     n_rows, n_columns = matrix.n_rows, matrix.n_columns
 
@@ -117,6 +116,11 @@ def _fields(words: Tensor, at: Tensor, lane: Tensor, width: Tensor) -> Tensor:
     low, high = (words[(first + k).clamp_(max=len(words) - 1)].long() for k in (0, 1))
     field = (low & 0xFFFF_FFFF | high << 32) >> bit % 32
     return torch.where(width == 64, field, field & ~(-1 << width.clamp(max=32)))
+
+
+def longest_row(matrix: Csr) -> int:
+    parts = (matrix.indptr[row : row + PIECE + 1] for row in range(0, matrix.n_rows, PIECE))
+    return max((int(part.diff().max()) for part in parts), default=0)
 
 
 def pieces(offsets: Tensor, total: int) -> Iterator[tuple[slice, Tensor, Tensor]]:

@@ -11,7 +11,7 @@ from ..csr import Csr, signed, widen
 from ..form import Form
 from ..interface import Tokenize
 from ..tokens import FIRST, LEFT, RANDOM, RIGHT, WEIGHT_SCALE, WEIGHTED, TokenArrays, TokenRules
-from .rows import PIECE, in_working_type, transform
+from .rows import in_working_type, longest_row, transform
 
 _CELLS = 1 << 21
 _LAST = torch.iinfo(torch.int64).max
@@ -19,8 +19,7 @@ _LAST = torch.iinfo(torch.int64).max
 
 def tokens(matrix: Csr, form: Form, dtype: torch.dtype, real: torch.dtype) -> Tokenize:
     form, real = in_working_type(form, real, matrix.device)
-    parts = (matrix.indptr[row : row + PIECE + 1] for row in range(0, matrix.n_rows, PIECE))
-    longest = max((int(part.diff().max()) for part in parts), default=0)
+    longest = longest_row(matrix)
     steps = torch.arange(longest, device=matrix.device)
 
     def read(rows: Tensor) -> tuple[Tensor, Tensor]:
